@@ -1,0 +1,1 @@
+"""The decoder, LoRA, tokenizers, and Hugging Face import and export."""

@@ -1,0 +1,238 @@
+"""One decoder for every supported family, applied as a pure function of its variables.
+
+Variables are `{"params": ...}` and, with adapters, `{"lora": ...}` under the same names:
+
+    embedding [V, D], unembedding [V, D] (untied), positions [P, D] (learned), final_norm
+    layer_N: q, k, v, out, gate, up, down           each kernel [in, out] and maybe bias [out];
+                                                    in "lora", a [in, rank] and b [rank, out]
+             attention_norm, mlp_norm, q_norm, k_norm,
+             attention_post_norm, mlp_post_norm     each scale, and bias for layer norm
+
+The decoder does not know what a token may look at. The caller's `attend` does: the learner's
+attends over packed trees, the sampler's over pages of cached keys and values.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import einops
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from rljax.models.config import DecoderConfig, Rope
+
+Variables = Mapping[str, Any]
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+
+class Attend(Protocol):
+    """Attention for one layer, from scaled q [B, T, H, d] and k, v [B, T, K, d].
+
+    Returns the values [B, T, H, d] and the layer's updated cache, if it keeps one.
+    """
+
+    def __call__(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, cache: Any, window: int | None, /
+    ) -> tuple[jax.Array, Any]: ...
+
+
+class Dense(nn.Module):
+    """x W + b, plus `lora_scale` x A B where the "lora" collection has this layer (Hu 2021)."""
+
+    features: int
+    use_bias: bool
+    init_std: float
+    lora_scale: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        init = nn.initializers.normal(self.init_std)
+        y = x @ _param(self, "kernel", init, x.shape[-1], self.features).astype(x.dtype)
+        if self.has_variable("lora", "a"):
+            a, b = (self.get_variable("lora", name).astype(x.dtype) for name in "ab")
+            y += (x @ a * self.lora_scale) @ b
+        if self.use_bias:
+            y += _param(self, "bias", nn.initializers.zeros, self.features).astype(x.dtype)
+        return y
+
+
+class Norm(nn.Module):
+    """RMS or layer normalisation over the last axis, computed in float32."""
+
+    config: DecoderConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kind, size = self.config.norm, x.shape[-1]
+        y = x.astype(jnp.float32)
+        if kind == "layer":
+            y -= y.mean(-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.config.norm_eps)
+        if kind == "rms_offset":
+            y *= 1 + _param(self, "scale", nn.initializers.zeros, size).astype(jnp.float32)
+        else:
+            y *= _param(self, "scale", nn.initializers.ones, size)
+        if kind == "layer":
+            y += _param(self, "bias", nn.initializers.zeros, size)
+        return y.astype(x.dtype)
+
+
+class Block(nn.Module):
+    """Attention and feed-forward, each added to the residual stream x [B, T, D]."""
+
+    config: DecoderConfig
+    window: int | None
+    lora_scale: float
+    attend: Attend
+
+    @nn.compact
+    def __call__(self, x: jax.Array, turn: jax.Array | None, cache: Any) -> tuple[jax.Array, Any]:
+        c = self.config
+
+        def dense(name: str, features: int, bias: bool, x: jax.Array) -> jax.Array:
+            return Dense(features, bias, c.init_std, self.lora_scale, name=name)(x)
+
+        def heads(name: str, count: int, x: jax.Array) -> jax.Array:
+            y = dense(name, count * c.head_dim, c.qkv_bias, x)
+            return einops.rearrange(y, "b t (h d) -> b t h d", h=count)
+
+        h = Norm(c, name="attention_norm")(x)
+        q, k, v = heads("q", c.heads, h), heads("k", c.kv_heads, h), heads("v", c.kv_heads, h)
+        if c.qk_norm:
+            q, k = Norm(c, name="q_norm")(q), Norm(c, name="k_norm")(k)
+        if turn is not None:
+            q, k = _rotate(q, turn), _rotate(k, turn)
+        h, cache = self.attend(q * c.query_scale, k, v, cache, self.window)
+        h = dense("out", c.width, c.out_bias, einops.rearrange(h, "b t h d -> b t (h d)"))
+        x += Norm(c, name="attention_post_norm")(h) if c.post_norms else h
+
+        h = Norm(c, name="mlp_norm")(x)
+        up, act = dense("up", c.mlp_width, c.mlp_bias, h), _ACTIVATIONS[c.activation]
+        h = act(dense("gate", c.mlp_width, c.mlp_bias, h)) * up if c.gated else act(up)
+        h = dense("down", c.width, c.mlp_bias, h)
+        return x + (Norm(c, name="mlp_post_norm")(h) if c.post_norms else h), cache
+
+
+class Decoder(nn.Module):
+    """Token ids to final hidden states.
+
+    Attributes:
+      dtype: What products are computed in, whatever the weights are stored in.
+      lora_scale: LoRA's alpha / rank.
+      remat: Recompute each block in the backward pass instead of keeping its activations.
+    """
+
+    config: DecoderConfig
+    dtype: DTypeLike = jnp.float32
+    lora_scale: float = 1.0
+    remat: bool = False
+
+    @nn.compact
+    def __call__(
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        attend: Attend,
+        caches: Sequence[Any] | None = None,
+    ) -> tuple[jax.Array, list[Any]]:
+        """Tokens and positions [B, T] to hidden states [B, T, D] and each layer's cache."""
+        c = self.config
+        init = nn.initializers.normal(c.init_std)
+        x = _param(self, "embedding", init, c.vocab_size, c.width)[tokens] * c.embed_scale
+        if not c.tied:
+            _param(self, "unembedding", init, c.vocab_size, c.width)
+        if c.learned_positions:
+            x += _param(self, "positions", init, c.max_positions, c.width)[positions]
+        x = x.astype(self.dtype)
+        ropes = dict.fromkeys(layer.rope for layer in c.layers)
+        turns = {rope: _turn(rope, positions) if rope else None for rope in ropes}
+        block = nn.remat(Block) if self.remat else Block
+        updated = []
+        for i, layer in enumerate(c.layers):
+            apply = block(c, layer.window, self.lora_scale, attend, name=f"layer_{i}")
+            x, cache = apply(x, turns[layer.rope], caches[i] if caches else None)
+            updated.append(cache)
+        return Norm(c, name="final_norm")(x), updated
+
+
+def unembedding(variables: Variables) -> jax.Array:
+    """The output projection [V, D]."""
+    params = variables["params"]
+    return params.get("unembedding", params["embedding"])
+
+
+def init_params(config: DecoderConfig, key: jax.Array) -> dict[str, Any]:
+    """Random float32 parameters."""
+    tokens = jnp.zeros((1, 1), jnp.int32)
+    return dict(Decoder(config).init(key, tokens, tokens, _causal(config))["params"])
+
+
+def logits(decoder: Decoder, variables: Variables, tokens: jax.Array) -> jax.Array:
+    """The plain forward pass: right-padded tokens [B, T] to float32 logits [B, T, V]."""
+    config = decoder.config
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    hidden = hidden_states(decoder, variables, tokens, positions, _causal(config))[0]
+    weights = unembedding(variables).astype(hidden.dtype)
+    scores = jnp.einsum("btd,vd->btv", hidden, weights, preferred_element_type=jnp.float32)
+    return _cap(scores, config.logit_cap)
+
+
+def hidden_states(
+    decoder: Decoder,
+    variables: Variables,
+    tokens: jax.Array,
+    positions: jax.Array,
+    attend: Attend,
+    caches: Sequence[Any] | None = None,
+) -> tuple[jax.Array, list[Any]]:
+    """`Decoder.__call__` as a pure function."""
+    result: Any = decoder.apply(variables, tokens, positions, attend, caches)
+    return result
+
+
+def _param(module: nn.Module, name: str, init: Callable[..., jax.Array], *shape: int) -> jax.Array:
+    # `Module.param` traces the initialiser to check shapes: seconds, over hundreds of tensors.
+    if module.has_variable("params", name):
+        return module.get_variable("params", name)
+    return module.param(name, init, shape)
+
+
+def _cap(scores: jax.Array, cap: float | None) -> jax.Array:
+    return scores if cap is None else cap * jnp.tanh(scores / cap)
+
+
+def _causal(config: DecoderConfig) -> Attend:
+    def attend(
+        q: jax.Array, k: jax.Array, v: jax.Array, cache: Any, window: int | None
+    ) -> tuple[jax.Array, Any]:
+        k, v = (jnp.repeat(x, config.heads // config.kv_heads, axis=2) for x in (k, v))
+        scores = jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=jnp.float32)
+        back = np.subtract.outer(np.arange(q.shape[1]), np.arange(q.shape[1]))
+        seen = (back >= 0) & (back < (window or q.shape[1]))
+        weights = jax.nn.softmax(_cap(scores, config.attention_cap), where=seen)
+        return jnp.einsum("bhts,bshd->bthd", weights.astype(v.dtype), v), cache
+
+    return attend
+
+
+def _turn(rope: Rope, positions: jax.Array) -> jax.Array:
+    """Cosines and sines [2, B, T, 1, d/2]."""
+    angles = positions[..., None, None].astype(jnp.float32) * np.float32(rope.frequencies)
+    # Without the barrier XLA recomputes the trigonometry inside every layer's fusions.
+    return jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * rope.scale)
+
+
+def _rotate(x: jax.Array, turn: jax.Array) -> jax.Array:
+    cos, sin = turn
+    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
