@@ -1,0 +1,154 @@
+"""Any source of data as a list of tasks, with a word about whatever in it looks wrong."""
+
+import dataclasses
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rljax.data import detection
+from rljax.data.answers import gold
+from rljax.data.files import read_files
+from rljax.data.generated import generate, is_generated
+from rljax.data.layouts import Layout, as_meant, header_names, to_task
+from rljax.data.rows import Row, plain
+from rljax.data.tfds import read_tfds
+from rljax.errors import InputError
+from rljax.task import Task
+
+logger = logging.getLogger("rljax")
+
+Source = str | os.PathLike[str] | Iterable[Any]
+_AUTOMATIC = Layout()
+
+
+def load(source: Source, layout: Layout = _AUTOMATIC, *, split: str = "train") -> Sequence[Task]:
+    """Reads tasks.
+
+    Args:
+      source: A file, folder, glob, `tfds:NAME` or generated task; several of them, in a list or
+        with commas between; or a sequence of dicts or tasks.
+      layout: Which columns to use and how to word the prompt.
+      split: "train" or "eval", for the sources that have both.
+
+    Raises:
+      InputError: With the file, line and cause, for anything that cannot be read.
+    """
+    if split not in ("train", "eval"):
+        raise InputError(f"split must be 'train' or 'eval', not {split!r}")
+    layout = as_meant(layout)
+    tasks = [to_task(row, layout) for row in _rows(parts(source), split, header_names(layout))]
+    if not tasks:
+        raise InputError("the data has no rows; give a file, a folder or a generated task")
+    _report(tasks, layout)
+    return tasks
+
+
+def as_row(task: Task) -> dict[str, Any]:
+    """A task as JSON values: prompt, answer, completion if there is one, then other columns."""
+    row: dict[str, Any] = {"prompt": task.prompt, "answer": task.answer}
+    if task.completion is not None:
+        row["completion"] = task.completion
+    row.update({name: value for name, value in task.columns.items() if name not in row})
+    return _json_safe(plain(row))
+
+
+def identity(task: Task) -> str:
+    """Equal for rows that pose the same problem. Text with no prompt is known by the text."""
+    return json.dumps(task.prompt or task.completion, sort_keys=True, default=str)
+
+
+def parts(source: Source) -> list[Any]:
+    """The source as a flat list of specs (as text), dicts and tasks."""
+    if isinstance(source, Mapping):
+        raise InputError(
+            f"data must be a sequence of rows, not a mapping of {', '.join(map(str, source)):.80}; "
+            "if those are splits, choose one"
+        )
+    if hasattr(source, "iterrows"):  # Iterating over a DataFrame gives only its column names.
+        source = source.to_dict("records")  # type: ignore[union-attr]
+    found: list[Any] = []
+    for item in [source] if isinstance(source, str | os.PathLike) else source:
+        if isinstance(item, str):
+            found += _specs(item)
+        else:
+            found.append(os.path.abspath(item) if isinstance(item, os.PathLike) else item)
+    return found
+
+
+def _specs(text: str) -> list[str]:
+    """Splits at commas, except those in a file's name or between a generated task's options."""
+    if os.path.exists(os.path.expanduser(text)):
+        return [text]
+    specs: list[str] = []
+    for piece in filter(None, map(str.strip, text.split(","))):
+        if specs and is_generated(specs[-1]) and re.fullmatch(r"\w+ *=[^.]*", piece):
+            specs[-1] += ("," if ":" in specs[-1] else ":") + piece
+        else:
+            specs.append(piece)
+    return specs
+
+
+def _rows(items: list[Any], split: str, known: set[str]) -> Iterator[Row | Task]:
+    for number, item in enumerate(items, 1):
+        if isinstance(item, Task):
+            yield dataclasses.replace(item, origin=item.origin or f"row {number}")
+        elif isinstance(item, Mapping):
+            yield Row(f"row {number}", plain(item))
+        elif not isinstance(item, str):
+            raise InputError(f"row {number}: expected a dict, a Task or a path, not {item!r:.60}")
+        elif is_generated(item):
+            yield from generate(item, split)
+        elif item.startswith("tfds:"):
+            yield from read_tfds(item, split)
+        else:
+            yield from read_files(item, split, known)
+
+
+def _report(tasks: list[Task], layout: Layout) -> None:
+    def warn(found: list[Task], problem: str) -> None:
+        if found:
+            first = found[0].origin
+            logger.warning("%d of %d rows %s (first: %s)", len(found), len(tasks), problem, first)
+
+    firsts: dict[str, Task] = {}
+    repeats = [task for task in tasks if firsts.setdefault(identity(task), task) is not task]
+    warn(repeats, "are duplicates of an earlier prompt; all are kept")
+
+    unanswered = [task for task in tasks if task.answer is None]
+    if len(unanswered) < len(tasks) or layout.answer_column or _golds(tasks[0]):
+        warn(unanswered, "have an empty or unreadable answer")
+
+    # Rows of one shape share their candidates, so one of each shape is enough to look at.
+    shapes = {tuple(task.columns): task for task in reversed(tasks)}
+    for task in () if layout.answer_column else shapes.values():
+        golds = _golds(task)
+        if len(set(golds.values())) > 1:
+            logger.warning(
+                "%s: the columns %s all look like the answer; using the first (set answer_column)",
+                task.origin,
+                ", ".join(golds),
+            )
+
+    if layout.system_prompt:
+        system = {"role": "system", "content": layout.system_prompt}
+        own = [task for task in tasks if task.prompt[0] != system]
+        warn(own, "keep their own system message instead of system_prompt")
+
+
+def _golds(task: Task) -> dict[str, str]:
+    row = detection.Columns(task.columns)
+    return {name: str(gold(row.values[name])) for name in detection.answer_columns(row)}
+
+
+def _json_safe(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _json_safe(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_json_safe(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value if isinstance(value, str | int | float | None) else str(value)

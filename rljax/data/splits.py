@@ -1,0 +1,114 @@
+"""Training and held-out tasks. No choice here depends on a run's seed."""
+
+import logging
+from collections.abc import Sequence
+
+from rljax.data import detection
+from rljax.data.generated import is_generated, stable_hash
+from rljax.data.layouts import Layout
+from rljax.data.loading import Source, identity, load, parts
+from rljax.errors import InputError
+from rljax.task import Task
+
+logger = logging.getLogger("rljax")
+
+
+def load_splits(
+    train: Source, eval: Source | None, layout: Layout, *, eval_size: int
+) -> tuple[Sequence[Task], Sequence[Task]]:
+    """Reads training tasks and at most `eval_size` held-out ones (0 sets no limit).
+
+    With an empty `eval`, generated tasks use their own held-out split, and other data gives up at
+    most a tenth of its rows.
+    """
+    if eval_size < 0:
+        raise InputError(f"eval_size must be 0 (no limit) or more, not {eval_size}")
+    train_parts, eval_parts = parts(train), [] if eval is None else parts(eval)
+    training = load(train_parts, layout)
+    if not eval_parts and not all(map(is_generated, train_parts)):
+        return _hold_out(training, eval_size)
+
+    eval_parts = eval_parts or train_parts
+    held_out = load(eval_parts, layout, split="eval")
+    if 0 < eval_size < len(held_out):
+        if len(eval_parts) == 1 and is_generated(eval_parts[0]):
+            held_out = held_out[:eval_size]
+        else:
+            # Files are often sorted by topic or difficulty, so their first rows are no sample.
+            chosen = sorted(range(len(held_out)), key=stable_hash)[:eval_size]
+            held_out = [held_out[index] for index in sorted(chosen)]
+    trained = set(map(identity, training))
+    if leaked := [task for task in held_out if identity(task) in trained]:
+        logger.warning(
+            "%d of %d evaluation prompts also occur in the training data (first: %s)",
+            len(leaked),
+            len(held_out),
+            leaked[0].origin,
+        )
+    return training, held_out
+
+
+def _hold_out(tasks: Sequence[Task], eval_size: int) -> tuple[list[Task], list[Task]]:
+    spare = len(tasks) // 10
+    limit = min(eval_size or spare, spare)
+    removed: set[int] = set()
+    held_out: list[Task] = []
+    # Ordered by position, not by text, so that runs with different templates share a split.
+    for group in sorted(_related(tasks), key=lambda group: stable_hash(group[0])):
+        if len(held_out) == limit or len(removed) == spare:
+            break
+        distinct = _distinct([tasks[index] for index in group])
+        if len(removed) + len(group) <= spare and len(held_out) + len(distinct) <= limit:
+            removed.update(group)
+            held_out += distinct
+    if held_out:
+        repeats = len(removed) - len(held_out)
+        logger.info(
+            "Held out %d of %d training rows for evaluation%s; set data.eval to use other data",
+            len(held_out),
+            len(tasks),
+            f" (and dropped {repeats} repeats of them)" if repeats else "",
+        )
+    else:
+        logger.warning(
+            "Nothing is held out: %d rows have too few separate prompts or passages to spare "
+            "any; set data.eval to evaluate",
+            len(tasks),
+        )
+    return [task for index, task in enumerate(tasks) if index not in removed], held_out
+
+
+def _distinct(tasks: list[Task]) -> list[Task]:
+    """A question repeated a hundred times must not fill the evaluation set on its own.
+
+    Rows with no answer are scored by their other columns, so they are never taken for repeats.
+    """
+    firsts: dict[object, Task] = {}
+    for index, task in enumerate(tasks):
+        firsts.setdefault(
+            index if task.answer is None else (identity(task), str(task.answer)), task
+        )
+    return list(firsts.values())
+
+
+def _related(tasks: Sequence[Task]) -> list[list[int]]:
+    """Indices in groups that share a prompt or a passage, directly or through other rows."""
+    parents = list(range(len(tasks)))
+
+    def root(index: int) -> int:
+        while parents[index] != index:
+            parents[index] = parents[parents[index]]
+            index = parents[index]
+        return index
+
+    firsts: dict[tuple[str, str], int] = {}
+    for index, task in enumerate(tasks):
+        row = detection.Columns(task.columns)
+        passage = detection.find_passage(row) or str(row.values.get("passage_id", ""))
+        for key in (("prompt", identity(task)), ("passage", passage)):
+            if key[1].strip():
+                parents[root(index)] = root(firsts.setdefault(key, index))
+    groups: dict[int, list[int]] = {}
+    for index in range(len(tasks)):
+        groups.setdefault(root(index), []).append(index)
+    return list(groups.values())
