@@ -1,0 +1,154 @@
+"""The rewards that can be named in a spec, as parts of a weighted sum."""
+
+import dataclasses
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rljax.errors import InputError, suggest
+from rljax.rewards import markers, overlap, puzzles, style, verifier
+from rljax.rewards.part import Part, Progress, Reply, origins
+from rljax.task import Task
+
+_logger = logging.getLogger("rljax")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Correctness:
+    """Compares replies with a gold. A row without a usable gold is left unscored.
+
+    Attributes:
+      gold: The arguments that `compare` takes after the text, or None if the row has none.
+      needs: What such a row lacks, for messages.
+    """
+
+    name: str
+    compare: Callable[..., float]
+    gold: Callable[[Task], tuple[Any, ...] | None]
+    needs: str
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        bad = [index for index, task in enumerate(tasks) if self.gold(task) is None]
+        if not bad:
+            return
+        problem = f"reward {self.name!r} needs {self.needs}"
+        if len(bad) == len(tasks):
+            raise InputError(f"{problem}, which every row lacks ({origins(tasks, bad)})")
+        _logger.warning(
+            "%s, which %d of %d rows lack (%s); it leaves them unscored",
+            *(problem, len(bad), len(tasks), origins(tasks, bad)),
+        )
+
+    def score(self, replies: Sequence[Reply], progress: Progress) -> list[float | None]:
+        return [self._score(reply) for reply in replies]
+
+    def _score(self, reply: Reply) -> float | None:
+        gold = self.gold(reply.task)
+        prefill = "<think>" if markers.opens_think(reply.prompt_text) else ""
+        return None if gold is None else self.compare(prefill + reply.text, *gold)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Style:
+    """Scores a reply with no need for data."""
+
+    name: str
+    measure: Callable[[Reply], float]
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        pass
+
+    def score(self, replies: Sequence[Reply], progress: Progress) -> list[float]:
+        return [self.measure(reply) for reply in replies]
+
+
+def _math_gold(task: Task) -> tuple[Any] | None:
+    return (task.answer,) if verifier.read_golds(task.answer) else None
+
+
+def _text_gold(task: Task) -> tuple[Any] | None:
+    return None if task.answer is None else (task.answer,)
+
+
+def _puzzle(task: Task) -> tuple[list[int], int] | None:
+    numbers, target = task.columns.get("numbers"), task.columns.get("target")
+    if numbers is None or isinstance(numbers, str):
+        return None
+    try:
+        values = [*numbers, target]
+        whole = [int(value) for value in values]
+        exact = all(float(a) == float(b) for a, b in zip(values, whole, strict=True))
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return (whole[:-1], whole[-1]) if exact and len(whole) > 1 else None
+
+
+def _math() -> Part:
+    return _Correctness("math", verifier.math_correct, _math_gold, "a readable answer")
+
+
+def _exact_match() -> Part:
+    return _Correctness("exact_match", overlap.exact_match, _text_gold, "an answer")
+
+
+def _f1() -> Part:
+    return _Correctness("f1", overlap.token_f1, _text_gold, "an answer")
+
+
+def _countdown() -> Part:
+    needs = "the columns 'numbers' (a list of integers) and 'target' (an integer)"
+    return _Correctness("countdown", puzzles.countdown, _puzzle, needs)
+
+
+def _format(answer_tags: bool = True) -> Part:
+    return _Style(
+        "format",
+        lambda reply: style.think_format(reply.text, reply.prompt_text, answer_tags=answer_tags),
+    )
+
+
+def _length(target: float | None = None, limit: float | None = None) -> Part:
+    style.length_cost(0, target=target, limit=limit)  # Bad options fail now, not at step one.
+    return _Style(
+        "length", lambda reply: style.length_cost(len(reply.ids), target=target, limit=limit)
+    )
+
+
+_MAKERS: dict[str, Callable[..., Part]] = {
+    "math": _math,
+    "exact_match": _exact_match,
+    "f1": _f1,
+    "countdown": _countdown,
+    "format": _format,
+    "length": _length,
+}
+_FUNCTIONS: dict[str, Callable[..., float]] = {
+    "math": verifier.math_correct,
+    "exact_match": overlap.exact_match,
+    "f1": overlap.token_f1,
+    "countdown": puzzles.countdown,
+    "format": style.think_format,
+    "length": style.length_cost,
+}
+_ALIASES = {function.__name__: name for name, function in _FUNCTIONS.items()}
+
+
+def name_of(function: object) -> str | None:
+    """The built-in reward that one of this package's plain functions stands for."""
+    return next((name for name, known in _FUNCTIONS.items() if known is function), None)
+
+
+def make(name: str, options: Mapping[str, Any]) -> Part:
+    """The built-in reward of that name."""
+    maker = _MAKERS.get(_ALIASES.get(name, name))
+    if maker is None:
+        raise InputError(
+            f"unknown reward {name!r} (yours is file.py:name): {suggest(name, _MAKERS)}"
+        )
+    known = inspect.signature(maker).parameters
+    for option in options:
+        if option not in known:
+            hint = suggest(option, known) if known else "it takes none"
+            raise InputError(f"reward {name!r} has no option {option!r}: {hint}")
+    return maker(**options)

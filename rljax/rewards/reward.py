@@ -1,0 +1,138 @@
+"""A weighted sum of rewards."""
+
+import asyncio
+import collections
+import concurrent.futures
+import functools
+import inspect
+import statistics
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rljax.errors import InputError
+from rljax.rewards.part import Part, Progress, Reply
+from rljax.rewards.spec import Spec, parse
+from rljax.task import Task
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Scores(NamedTuple):
+    """The scores of N replies.
+
+    Attributes:
+      total: Float32 [N], the weighted sum of the parts that scored a reply; NaN if none did.
+      parts: Float32 [N] by unique name, unweighted; NaN where the part gave no score.
+      metrics: The mean of what user functions passed to `log_metric`, by name.
+    """
+
+    total: np.ndarray
+    parts: dict[str, np.ndarray]
+    metrics: dict[str, float]
+
+
+class Reward:
+    """A weighted sum of built-in rewards and functions in TRL's calling convention.
+
+    Args:
+      spec: A string such as "math + 0.2*format - 0.1*length(limit=64) + file.py:name", a function,
+        or a list of strings, functions and (string or function, weight) pairs.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self._terms: dict[str, tuple[Part, float]] = {}
+        for part, weight in parse(spec):
+            name, count = part.name, 1
+            while name in self._terms:
+                count += 1
+                name = f"{part.name}_{count}"
+            self._terms[name] = part, weight
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        """Raises InputError if the tasks cannot be scored; warns of rows without a usable gold."""
+        if tasks:
+            for part, _ in self._terms.values():
+                part.check(tasks)
+
+    def __call__(self, replies: Sequence[Reply], *, step: int = 0, max_steps: int = 0) -> Scores:
+        """Scores the replies. `step` and `max_steps` reach user functions in `trainer_state`."""
+        logged = collections.defaultdict(list)
+        progress = Progress(step, max_steps, lambda key, value: logged[key].append(float(value)))
+        results = self._results(replies, progress) if replies else dict.fromkeys(self._terms, ())
+        parts = {name: _validated(name, result, replies) for name, result in results.items()}
+
+        table = np.stack(list(parts.values()))
+        weights = np.array([weight for _, weight in self._terms.values()])
+        total = np.nansum(weights[:, None] * table, axis=0)
+        if (np.abs(total) > _LARGEST).any():
+            raise InputError(f"the weighted sum of {', '.join(parts)} is too large for float32")
+        total[np.isnan(table).all(axis=0)] = np.nan
+        return Scores(
+            total.astype(np.float32),
+            {name: values.astype(np.float32) for name, values in parts.items()},
+            {key: statistics.fmean(values) for key, values in logged.items()},
+        )
+
+    def _results(self, replies: Sequence[Reply], progress: Progress) -> dict[str, Any]:
+        """What each part returns. Async functions run at the same time as the rest."""
+        results: dict[str, Any] = {}
+        running: dict[str, concurrent.futures.Future[Any]] = {}
+        try:
+            for name, (part, _) in self._terms.items():
+                results[name] = result = part.score(replies, progress)
+                if inspect.iscoroutine(result):
+                    running[name] = asyncio.run_coroutine_threadsafe(result, _event_loop())
+            return results | {name: future.result() for name, future in running.items()}
+        finally:
+            for future in running.values():
+                future.cancel()
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One lasting loop in its own thread: clients bind to a loop, and a notebook's is busy."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rljax-rewards", daemon=True).start()
+    return loop
+
+
+def _validated(name: str, result: Any, replies: Sequence[Reply]) -> np.ndarray:
+    """A part's result as float64 [N], with NaN for None."""
+    if hasattr(result, "tolist"):  # NumPy, JAX and torch arrays.
+        result = result.tolist()
+    if isinstance(result, str | bytes | Mapping | set) or not hasattr(result, "__iter__"):
+        raise InputError(
+            f"reward {name!r} returned {_brief(result)}, not a list with one score per completion"
+        )
+    values = list(result)
+    if len(values) != len(replies):
+        raise InputError(
+            f"reward {name!r} returned {len(values)} scores for {len(replies)} completions"
+        )
+    scores = np.empty(len(values))
+    for index, value in enumerate(values):
+        score = _as_float(value)
+        if score is None or abs(score) > _LARGEST:
+            place = replies[index].task.origin or f"completion {index + 1}"
+            raise InputError(
+                f"reward {name!r} returned {_brief(value)} for {place}:"
+                " a score is a finite float32 number, or None"
+            )
+        scores[index] = score
+    return scores
+
+
+def _as_float(value: Any) -> float | None:
+    if isinstance(value, str | bytes) or getattr(value, "ndim", 0):
+        return None
+    try:
+        return np.nan if value is None else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _brief(value: Any) -> str:
+    return " ".join(repr(value).split())[:60]

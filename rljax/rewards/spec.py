@@ -1,0 +1,112 @@
+"""Turns a spec such as "math + 0.2*format" into weighted parts."""
+
+import ast
+import functools
+import inspect
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rljax.errors import InputError
+from rljax.plugins import load_function
+from rljax.rewards import builtin
+from rljax.rewards.custom import UserFunction
+from rljax.rewards.part import Part
+
+Term = str | Callable[..., Any]
+Spec = Term | Sequence[Term | tuple[Term, float]]
+
+_WEIGHT = re.compile(r"\s*([-+]?)\s*(?:([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*\*\s*)?")
+_ANY_FILE = re.compile(r"(.+?\.py):\w+")
+_FILE_OR_NAME = re.compile(r"[^\s*,+()]+\.py(?::\w*)?|[A-Za-z_]\w*")
+_OPTIONS = re.compile(r"""\s*(\((?:"[^"]*"|'[^']*'|\([^()]*\)|[^()"'])*\))""")
+
+
+def parse(spec: Spec) -> list[tuple[Part, float]]:
+    """The parts of a spec with their weights, in order."""
+    entries = spec if isinstance(spec, list | tuple) and not _is_pair(spec) else [spec]
+    terms: list[tuple[Part, float]] = []
+    for entry in entries:
+        term, weight = entry if _is_pair(entry) else (entry, 1.0)
+        if isinstance(term, str):
+            terms += [(part, float(weight) * inner) for part, inner in _parse_text(term)]
+        elif callable(term):
+            terms.append((_from_function(term), float(weight)))
+        else:
+            raise InputError(
+                f"a reward is a string, a function or a (reward, weight) pair, not {entry!r}"
+            )
+    if not terms:
+        raise InputError("no reward is given: name one, such as 'math' or 'file.py:name'")
+    for part, weight in terms:
+        if not math.isfinite(weight):
+            raise InputError(f"reward {part.name!r} has the weight {weight}: it must be finite")
+    return terms
+
+
+def _is_pair(entry: Any) -> bool:
+    return (
+        isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], numbers.Real)
+    )
+
+
+def _from_function(function: Callable[..., Any], name: str | None = None) -> Part:
+    if isinstance(function, functools.partial) and (known := builtin.name_of(function.func)):
+        return builtin.make(known, function.keywords)
+    known = builtin.name_of(function)
+    return builtin.make(known, {}) if known else UserFunction(function, name)
+
+
+def _parse_text(spec: str) -> Iterator[tuple[Part, float]]:
+    rest = spec.strip()
+    while rest:
+        weight = _WEIGHT.match(rest)
+        assert weight is not None
+        rest = rest[weight.end() :]
+        # A path may hold spaces and signs; that the file exists tells it from a sum.
+        name = _ANY_FILE.match(rest)
+        if not (name and os.path.isfile(os.path.expanduser(name[1]))):
+            name = _FILE_OR_NAME.match(rest)
+        if name is None:
+            raise _syntax_error(spec, rest)
+        options = _OPTIONS.match(rest, name.end())
+        rest = rest[(options or name).end() :].lstrip()
+        if rest and rest[0] not in "+-,":
+            raise _syntax_error(spec, rest)
+        rest = rest.removeprefix(",")
+        part = _from_name(name[0], _read_options(options[1]) if options else {})
+        yield part, float(weight[2] or 1) * (-1 if weight[1] == "-" else 1)
+
+
+def _syntax_error(spec: str, rest: str) -> InputError:
+    place = f"at {rest!r}" if rest else "at its end"
+    return InputError(
+        f"cannot read the reward {spec!r} {place}: write it like 'math + 0.2*file.py:name'"
+    )
+
+
+def _read_options(text: str) -> dict[str, Any]:
+    try:
+        call = ast.parse(f"f{text}", mode="eval").body
+        if isinstance(call, ast.Call) and not call.args and all(k.arg for k in call.keywords):
+            return {str(k.arg): ast.literal_eval(k.value) for k in call.keywords}
+    except (SyntaxError, ValueError, TypeError):
+        pass
+    raise InputError(f"cannot read the reward options {text!r}: write them like (target=64)")
+
+
+def _from_name(name: str, options: dict[str, Any]) -> Part:
+    if ".py" not in name:
+        return builtin.make(name, options)
+    function = load_function(name)
+    short = name.rpartition(":")[2]
+    if options:
+        try:
+            inspect.signature(function).bind_partial(**options)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"reward {short!r} cannot take these options: {error}") from error
+        function = functools.partial(function, **options)
+    return _from_function(function, short)
