@@ -76,7 +76,7 @@ def _puzzle(task: Task) -> tuple[list[int], int] | None:
     if numbers is None or isinstance(numbers, str):
         return None
     try:
-        values = [*numbers, target]
+        values: list[Any] = [*numbers, target]
         whole = [int(value) for value in values]
         exact = all(float(a) == float(b) for a, b in zip(values, whole, strict=True))
     except (TypeError, ValueError, OverflowError):

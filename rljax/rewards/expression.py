@@ -180,8 +180,8 @@ class _Parser:
         if token in _CLOSERS:
             return self._until(_CLOSERS[token])
         if token == "|":
-            size = abs(self._until("|"))
-            return size if isinstance(size, Fraction) else complex(size)
+            inner = self._until("|")
+            return max(inner, -inner) if isinstance(inner, Fraction) else complex(abs(inner))
         if token == "frac":
             return arithmetic.divide(self._argument(), self._argument())
         if token == "binom":
@@ -211,8 +211,10 @@ class _Parser:
             argument = self._power()
             while self._factor_follows() and self._peek() not in FUNCTIONS:
                 argument = arithmetic.multiply(argument, self._power())
-        value = arithmetic.bounded(FUNCTIONS[name](complex(argument)))
-        if name in ("sin", "cos", "tan", "cot") and abs(value) < 1e-15 * abs(argument):
+        x = complex(argument)
+        y = FUNCTIONS[name](x)
+        value = arithmetic.bounded(y)
+        if name in ("sin", "cos", "tan", "cot") and abs(y) < 1e-15 * min(abs(x), 100):
             value = Fraction(0)  # The rounding error of \sin\pi.
         if base is not None:
             value = arithmetic.divide(value, cmath.log(base))

@@ -12,15 +12,21 @@ _WINDOW = 400
 _HASHES = re.compile(r"(?<!#)####(?!#)")
 _HEADING = re.compile(r"[*\s]*(?:step\b|\d+[.):][*\s]+[a-z]{2})", re.I)
 _PHRASE = re.compile(
-    r"\banswer\**+ ?(?:is\b\**+ ?:?|:|=)|\bfinal answer\**+(?= ?[\n\d$\\])", re.IGNORECASE
+    r"\banswer\**+ ?is\b\**+ ?:?|(?:\bfinal |(?<![a-z] ))\banswer\**+ ?[:=]"
+    r"|\bfinal answer\**+(?= ?[\n\d$\\])",
+    re.IGNORECASE,
 )
 _REMARK = re.compile(r"(?:in)?correct|right|wrong|as follows|below|above|clear|simple|\w+ed", re.I)
 _CLAUSE_END = re.compile(
-    r"(?:\.(?:\s|$)|\n)(?!\s*or\b)|\s(?:because|since|which|when|after|as|so)\s|\s\((?!or\b)[a-z]{2}"
-    r"|,\s(?!or\b|and\s\W?\d|maybe|perhaps)[a-z]{2}",
+    r"(?:\.(?:\s|$)|\n)(?!\s*(?:or\b|=))|\s(?:because|since|which|when|after|as|so)\s"
+    r"|\s\((?!or\b)[a-z]{2}|,\s(?!or\b|and\s\W?\d|maybe|perhaps)[a-z]{2}",
     re.IGNORECASE,
 )
-_OR_BETWEEN_BOXES = re.compile(r"(?:\W|\\text|\\q?quad)*+or(?:\W|\\q?quad(?=\W))*", re.IGNORECASE)
+# In "42 dollars for 3 people", everything after the unit.
+_CIRCUMSTANCE = re.compile(
+    r"^(\S*\d [a-z ]+?) (?:for|in|on|at|with|from|over) (?!.*(?:=|\bor\b|\bis\b)).*"
+)
+_ONE_QUANTITY = re.compile(r"(?=.*\d)(?:\\[a-zA-Z]++|[^a-zA-Z]|\b[a-zA-Z]\b)++[a-zA-Z]*+\W*+")
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}")
 _HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly)\b|^\s*to\s*$", re.IGNORECASE)
 _DENIAL = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?\s*$", re.IGNORECASE)
@@ -52,7 +58,7 @@ def marked_answer(text: str) -> Found | None:
 
     # A later "the answer is 13" is a correction, but "the answer is 2 more than before" is not.
     phrase = _last_phrase(text[last:].rpartition("</answer>")[2])
-    if phrase and re.search(r"\d", phrase) and len(_WORD.findall(phrase)) <= 1:
+    if phrase and _ONE_QUANTITY.fullmatch(phrase):
         return Found((phrase,), prose=True)
     if last == box:
         return Found(_boxed(text, list(boxes)), prose=False)
@@ -69,7 +75,7 @@ def _boxed(text: str, boxes: list[re.Match[str]]) -> tuple[str, ...]:
     before = markers.read_box(text, boxes[0].end()) if len(boxes) > 1 else None
     if before:
         gap = text[before[1] : boxes[-1].start()]
-        if len(gap) < 40 and _OR_BETWEEN_BOXES.fullmatch(gap):
+        if len(gap) < 40 and latex.normalise(gap).strip("( ").lower() == "or":
             return before[0], last[0]
     return (last[0],)
 
@@ -97,7 +103,7 @@ def _last_phrase(text: str) -> str | None:
             if working or not re.search(r"\d", clause):
                 continue
         if not _REMARK.fullmatch(clause.strip(" !")):
-            return clause
+            return _CIRCUMSTANCE.sub(r"\1", clause)
     return None
 
 

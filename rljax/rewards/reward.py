@@ -126,7 +126,7 @@ def _validated(name: str, result: Any, replies: Sequence[Reply]) -> np.ndarray:
 
 
 def _as_float(value: Any) -> float | None:
-    if isinstance(value, str | bytes) or getattr(value, "ndim", 0):
+    if isinstance(value, str | bytes) or getattr(value, "shape", None):
         return None
     try:
         return np.nan if value is None else float(value)

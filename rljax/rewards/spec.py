@@ -27,7 +27,7 @@ _OPTIONS = re.compile(r"""\s*(\((?:"[^"]*"|'[^']*'|\([^()]*\)|[^()"'])*\))""")
 
 def parse(spec: Spec) -> list[tuple[Part, float]]:
     """The parts of a spec with their weights, in order."""
-    entries = spec if isinstance(spec, list | tuple) and not _is_pair(spec) else [spec]
+    entries: Any = spec if isinstance(spec, list | tuple) and not _is_pair(spec) else [spec]
     terms: list[tuple[Part, float]] = []
     for entry in entries:
         term, weight = entry if _is_pair(entry) else (entry, 1.0)
