@@ -1,0 +1,202 @@
+"""Loads Hugging Face models and exports to their format, all in numpy on the host."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from rljax.errors import InputError
+from rljax.models import adapters, families, files, weights
+from rljax.models.config import DecoderConfig
+from rljax.models.lora import merge_lora
+from rljax.models.tokenizer import Tokenizer
+from rljax.models.vocabulary import has_vocabulary, load_vocabulary
+
+_CONFIG = "config.json"
+_GENERATION = "generation_config.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelInfo:
+    """Everything about a model but its weights.
+
+    Attributes:
+      hf_config: config.json as it was read, to be written again on export.
+      name: The hub name or folder as it was given.
+    """
+
+    config: DecoderConfig
+    hf_config: dict[str, Any]
+    tokenizer: Tokenizer
+    name: str
+
+
+def load_info(name: str, *, tokenizer: str = "") -> ModelInfo:
+    """Reads a model's config and tokenizer. It downloads no weights.
+
+    Args:
+      name: A hub name or folder, of a model or of a peft LoRA adapter.
+      tokenizer: A hub name, folder or SentencePiece file to use instead of the model's own.
+    """
+    folders = list(_lineage(name).values())
+    if not (folders[-1] / _CONFIG).exists():
+        raise InputError(f"{name} is not a Hugging Face model: it has no {_CONFIG}")
+    hf_config = files.read_json(folders[-1] / _CONFIG)
+    with _about(name):
+        config = families.read_config(hf_config)
+
+    if tokenizer:
+        path = Path(tokenizer).expanduser()
+        source = path if path.is_file() else files.locate(tokenizer)
+    else:
+        source = next(filter(has_vocabulary, folders), folders[0])
+    if source.is_dir() and not has_vocabulary(source):
+        raise InputError(f"{tokenizer or name} has no tokenizer: name one in model.tokenizer")
+    vocabulary = load_vocabulary(source)
+    stop_ids = {i for folder in folders for i in _listed_stops(folder)}
+    if tokenizer:
+        # The config's ids may be for another vocabulary, and would end replies at ordinary words.
+        texts = {i: vocabulary.decode([i]) for i in stop_ids if i < vocabulary.size}
+        tags = {i for i, text in texts.items() if "end" in text and text.startswith("<")}
+        stop_ids = tags | (_listed_stops(source) if source.is_dir() else set())
+    with _about(name):
+        return ModelInfo(
+            config, hf_config, Tokenizer(vocabulary, stop_ids, config.vocab_size), name
+        )
+
+
+def load_params(info: ModelInfo) -> dict[str, Any]:
+    """The decoder's "params" as float32 numpy arrays, with any adapter merged in."""
+    base, *adapted = reversed(_lineage(info.name))
+    params = weights.read_params(base, info.config)
+    for name in adapted:
+        adapters.merge_adapter(name, info.config, params)
+    return params
+
+
+def save_info(info: ModelInfo, folder: str | os.PathLike[str]) -> None:
+    """Writes the config, stop ids, tokenizer and chat template, for `load_info` to read back."""
+    path = Path(folder).expanduser()
+    path.mkdir(parents=True, exist_ok=True)
+    _write_tokenizer(info, path)
+    files.write_json(path / _CONFIG, _with_stops(info.hf_config, info.tokenizer))
+
+
+def export(
+    info: ModelInfo,
+    params: Mapping[str, Any],
+    folder: str | os.PathLike[str],
+    *,
+    lora: Mapping[str, Any] | None = None,
+    lora_scale: float = 1.0,
+    adapter_only: bool = False,
+    base: str = "",
+) -> None:
+    """Writes a folder that transformers loads, or with `adapter_only` one that peft loads.
+
+    Args:
+      folder: Must be new or empty. It appears complete or not at all.
+      lora: The "lora" collection. It is merged into the weights unless `adapter_only`.
+      lora_scale: LoRA's alpha / rank.
+      base: The model that an adapter applies to; `info.name` if empty.
+    """
+    if adapter_only and not lora:
+        raise InputError("there is no adapter to export: the model was trained without LoRA")
+    with _new_folder(folder) as path:
+        _write_tokenizer(info, path)
+        if adapter_only and lora:
+            base = base or info.name
+            if (local := Path(base).expanduser()).is_dir():
+                if adapters.base_of(local):
+                    raise InputError(f"the base {base} is itself an adapter: export merged weights")
+                base = str(local.resolve())
+            multimodal = info.hf_config["model_type"] == "gemma3"
+            adapters.write_adapter(lora, lora_scale, info.config, base, path, multimodal=multimodal)
+            return
+        hf = _with_stops(families.text_config(info.hf_config), info.tokenizer)
+        hf["architectures"] = [families.ARCHITECTURES[hf["model_type"]]]
+        # transformers loads in the config's type, and bfloat16 would round the training away.
+        hf["dtype"] = hf["torch_dtype"] = "float32"
+        files.write_json(path / _CONFIG, hf)
+        weights.write_params(merge_lora(params, lora or {}, lora_scale), info.config, path)
+
+
+def _lineage(name: str) -> dict[str, Path]:
+    """The folders of `name` and, while that is an adapter, of what it applies to."""
+    folders = {name: files.locate(name)}
+    while base := adapters.base_of(folders[name]):
+        if base in folders:
+            raise InputError(f"the adapter {name} is its own base model")
+        with _about(f"the base model of the adapter {name}"):
+            folders[base] = files.locate(base)
+        name = base
+    return folders
+
+
+def _listed_stops(folder: Path) -> set[int]:
+    """The end-of-sequence ids of both configs. Their sampling settings are never read."""
+    hf = files.read_json(folder / _CONFIG)
+    configs = hf, hf.get("text_config") or {}, files.read_json(folder / _GENERATION)
+    ids = [i for config in configs for i in _eos_ids(config)]
+    if not all(isinstance(i, int) for i in ids):
+        raise InputError(f"{folder}: eos_token_id must be an integer or a list of them, not {ids}")
+    return {i for i in ids if i >= 0}
+
+
+def _eos_ids(config: Mapping[str, Any]) -> list[Any]:
+    value = config.get("eos_token_id")
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _with_stops(hf: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+    """The config, with special ids that were meant for another tokenizer replaced."""
+    hf = dict(hf)
+    if hf.get("text_config"):
+        hf["text_config"] = _with_stops(hf["text_config"], tokenizer)
+    if not set(_eos_ids(hf)) <= set(tokenizer.stop_ids):
+        hf |= _special_ids(tokenizer)
+    return hf
+
+
+def _special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+    ids = {"bos_token_id": tokenizer._vocabulary.bos, "pad_token_id": tokenizer._vocabulary.pad}
+    legal = {
+        key: i if i is not None and i < tokenizer.vocab_size else None for key, i in ids.items()
+    }
+    return {**legal, "eos_token_id": list(tokenizer.stop_ids)}
+
+
+def _write_tokenizer(info: ModelInfo, folder: Path) -> None:
+    info.tokenizer._save(folder)
+    files.write_json(folder / _GENERATION, _special_ids(info.tokenizer))
+
+
+@contextlib.contextmanager
+def _about(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from error
+
+
+@contextlib.contextmanager
+def _new_folder(folder: str | os.PathLike[str]) -> Iterator[Path]:
+    """A sibling to write in, which takes the folder's name only if all goes well."""
+    target = Path(folder).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{folder} already exists and is not an empty folder")
+    partial = target.with_name(f".{target.name}.partial-{uuid.uuid4().hex[:8]}")
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        partial.replace(target)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot write {folder}: {files.one_line(error)}") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
