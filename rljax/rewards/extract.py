@@ -129,7 +129,7 @@ def last_quantity(text: str) -> tuple[str, ...]:
 
 def _split_last_quantity(text: str) -> tuple[str, str]:
     """The run of formula words around the last digit, and the text before that run."""
-    spans = list(re.finditer(r"\n|\S+", text))
+    spans = list(re.finditer(r"\n|[!-~]+|\S", text))  # Not all scripts use spaces.
     words = [span[0] for span in spans]
     first = last = max((i for i, word in enumerate(words) if re.search(r"\d", word)), default=-1)
     if last < 0:
@@ -147,7 +147,7 @@ def _split_last_quantity(text: str) -> tuple[str, str]:
     bullet = words[first] in ("-", "*") and (first == 0 or words[first - 1] == "\n")
     while bullet or words[first] in ("and", "=", ","):
         first, bullet = first + 1, False
-    run = " ".join(words[first : last + 1]).rstrip(".,!;:\"'").lstrip("\"'~")
+    run = " ".join(words[first : last + 1]).removesuffix(" -").rstrip(".,!;:\"'").lstrip("\"'~")
     run = re.sub(r"^[a-zA-Z]+:|(?<=\d)(?:-[a-z]{2,})+$", "", run)
     # Of a calculation, only the result matters.
     left, equals, right = run.rpartition("=")

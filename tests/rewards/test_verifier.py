@@ -83,6 +83,8 @@ def test_the_last_marked_answer_wins(reply):
         "I count 42 apples in all.",
         "The total:\n- 42",
         "So it is *42*.",
+        "12 + 30 = 42 - that is the sum.",
+        "答案是42。",
         "12 + 30 = 42 \N{PARTY POPPER}",
         "Whether you add 12 to 30 or the other way round, the result is 42.",
     ],
