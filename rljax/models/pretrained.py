@@ -62,6 +62,7 @@ def load_info(name: str, *, tokenizer: str = "") -> ModelInfo:
     stop_ids = {i for folder in folders for i in _listed_stops(folder)}
     if tokenizer:
         # The config's ids may be for another vocabulary, and would end replies at ordinary words.
+        # Only those that are tags like <end_of_turn> in this one are kept.
         texts = {i: vocabulary.decode([i]) for i in stop_ids if i < vocabulary.size}
         tags = {i for i, text in texts.items() if "end" in text and text.startswith("<")}
         stop_ids = tags | (_listed_stops(source) if source.is_dir() else set())

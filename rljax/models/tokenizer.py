@@ -1,6 +1,7 @@
 """Tasks to token ids, and sampled ids to text."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -35,7 +36,8 @@ class Tokenizer:
         if not self.stop_ids:
             raise InputError("neither the tokenizer nor the config has an end-of-sequence token")
         self._eos = self.stop_ids[0] if v.eos is None else v.eos
-        self._silent = {v.bos, v.pad} & v.special
+        # Some tokenizers pad with an ordinary character, which must stay in replies.
+        self._silent = {i for i in v.special if i in (v.bos, v.pad) and len(v.added[i]) > 1}
 
         needed = {*self.stop_ids, *self._find_turn_markers()}
         needed |= {v.bos} if v.uses_bos and v.bos is not None else set()
@@ -44,7 +46,7 @@ class Tokenizer:
         if not self._rowless <= v.special - needed:
             raise InputError(f"the tokenizer has {v.size} ids, but vocab_size is only {rows}")
         control = (needed | self._silent | self._rowless) & v.special
-        self._control = {v.added[i]: i for i in control if i is not None}
+        self._control = {v.added[i]: i for i in control}
         longest_first = sorted(self._control, key=len, reverse=True)
         self._control_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -139,9 +141,9 @@ class Tokenizer:
     def _render(self, task: Task, messages: list[Message], *, reply: bool) -> str:
         """The template's text; with `reply`, up to where the model takes over."""
         try:
-            options = dict(task.columns.get("chat_template_kwargs") or {})
-            if task.columns.get("tools"):
-                options["tools"] = self._quote(task.columns["tools"])
+            options = dict(_column(task, "chat_template_kwargs") or {})
+            if tools := _column(task, "tools"):
+                options["tools"] = self._quote(tools)
             continued = reply and messages[-1].get("role") == "assistant"
             options["continue_final_message"] = continued
             options["add_generation_prompt"] = reply and not continued
@@ -205,6 +207,12 @@ class Tokenizer:
         v = self._vocabulary
         # Some templates open the thinking themselves, but its tags are the model's to write.
         return {i for i in v.special & set(v.encode(text)) if "think" not in v.added[i].lower()}
+
+
+def _column(task: Task, name: str) -> Any:
+    """A structured column. Data sets often store these as JSON text."""
+    value = task.columns.get(name)
+    return json.loads(value) if value and isinstance(value, str) else value
 
 
 def _content(message: Message) -> str:

@@ -1,6 +1,7 @@
 """Text to ids and back, through transformers or SentencePiece. Knows nothing of tasks."""
 
 import itertools
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,6 +10,8 @@ from rljax.errors import InputError
 from rljax.models import files
 from rljax.task import Message
 
+# transformers passes options to its Rust tokenizer by changing it, so threads must take turns.
+_LOCK = threading.Lock()
 _SENTENCEPIECE = "SentencePieceBackend"
 # AutoTokenizer imports torch where that is installed, which costs seconds and hundreds of
 # megabytes. These classes are what it would choose when a folder names them.
@@ -64,6 +67,8 @@ def load_vocabulary(path: Path) -> Vocabulary:
     raw = not settings and not (path / "tokenizer.json").exists()
     if (raw or declared == _SENTENCEPIECE) and (path / "tokenizer.model").exists():
         return _SentencePiece(path / "tokenizer.model")
+    if not declared and files.read_json(path / "config.json").get("model_type") == "gpt2":
+        declared = "GPT2Tokenizer"
     return _Transformers(path, _DIRECT.get(declared, "AutoTokenizer"))
 
 
@@ -90,17 +95,21 @@ class _Transformers:
         self.has_template = bool(hf.chat_template)
 
     def encode(self, text: str, *, literal: bool = False) -> list[int]:
-        return self._hf.encode(
-            text, add_special_tokens=False, split_special_tokens=literal, verbose=False
-        )
+        with _LOCK:
+            return self._hf.encode(
+                text, add_special_tokens=False, split_special_tokens=literal, verbose=False
+            )
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._hf.decode(list(ids), clean_up_tokenization_spaces=False)
+        with _LOCK:
+            return self._hf.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def apply_template(self, messages: list[Message], **options: Any) -> str:
         return self._hf.apply_chat_template(messages, tokenize=False, **options)
 
     def save(self, folder: Path) -> None:
+        # A template left by an earlier tokenizer would be read as this one's.
+        (folder / "chat_template.jinja").unlink(missing_ok=True)
         with files.quiet("transformers"):
             self._hf.save_pretrained(str(folder))
 
@@ -142,6 +151,7 @@ class _SentencePiece:
         (folder / "tokenizer.model").write_bytes(self._model.serialized_model_proto())
         ids = {"bos": self.bos, "eos": self.eos, "pad": self.pad, "unk": self._model.unk_id()}
         tokens = {f"{k}_token": self._model.id_to_piece(i) for k, i in ids.items() if i is not None}
-        pattern = "bos" if self.uses_bos else "none"
-        settings = {"tokenizer_class": _SENTENCEPIECE, "special_tokens_pattern": pattern, **tokens}
+        # AutoTokenizer picks its class by model family, and they ask for BOS in different words.
+        bos = {"special_tokens_pattern": "bos", "add_bos_token": True} if self.uses_bos else {}
+        settings = {"tokenizer_class": _SENTENCEPIECE, **tokens, **bos}
         files.write_json(folder / "tokenizer_config.json", settings)

@@ -27,7 +27,7 @@ _UNUSED = re.compile(r"(\.inv_freq|\.attn\.(masked_)?bias)$|^(vision_tower|multi
 
 def read_params(name: str, config: DecoderConfig) -> dict[str, Any]:
     """The float32 parameters of a hub model or folder. Every tensor must be accounted for."""
-    stored = {}
+    stored: dict[str, tuple[Path, str]] = {}
     for file in _shards(name):
         stored |= {layout.short_name(key): (file, key) for key in tensor_names(file)}
     tensors = {layout.short_name(tensor.name): tensor for tensor in layout.tensors(config)}
@@ -70,7 +70,7 @@ def write_params(params: Mapping[str, Any], config: DecoderConfig, folder: Path)
             used = 0
         shards[-1].append(tensor)
         total, used = total + size, used + size
-    places = {}
+    places: dict[str, str] = {}
     for i, shard in enumerate(shards, 1):
         file = f"model-{i:05}-of-{len(shards):05}.safetensors" if shards[1:] else _SINGLE
         write_tensors({tensor.name: tensor.join(params) for tensor in shard}, folder / file)
