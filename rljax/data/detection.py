@@ -68,12 +68,12 @@ def find_prompt(row: Columns, chosen: str) -> tuple[str, Text | None]:
     if not name:
         return "", None
     prompt = text_or_messages(row.values[name], name)
-    if not isinstance(prompt, str) or not prompt.strip():
+    if not isinstance(prompt, str):
         return name, prompt
     if name == "instruction":
         extra = as_text(row.values.get(row.first(("input", *PASSAGES)), ""))
-        return name, f"{prompt}\n\n{extra}" if extra.strip() else prompt
-    if name in ("question", "query"):
+        return name, "\n\n".join(filter(str.strip, (prompt, extra)))
+    if name in ("question", "query") and prompt.strip():
         if body := as_text(row.values.get("body", "")).strip():
             # SVAMP's bodies often stop with no full stop.
             return name, f"{body}{'.' if body[-1].isalnum() else ''} {prompt}"

@@ -79,7 +79,7 @@ def _with_passage(row: Row, folder: Path, corpora: dict[Path, dict[str, str]]) -
         corpora[folder] = _read_corpus(folder)
         if not corpora[folder]:
             logger.warning(
-                "%s: has a passage_id, but there is no corpus.jsonl beside it to take passages from",
+                "%s: has a passage_id, but no corpus.jsonl beside it to take passages from",
                 row.origin,
             )
     if not corpora[folder]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rljax.data import detection, templates
-from rljax.data.rows import Row, fold, unquoted, without_nulls
+from rljax.data.rows import Row, fold, is_null, unquoted, without_nulls
 from rljax.errors import InputError, suggest
 from rljax.task import Task, Text
 
@@ -74,7 +74,7 @@ def _found(row: Row, layout: Layout) -> Task:
     if prompt is None and (
         not layout.template or "prompt" in templates.field_names(layout.template)
     ):
-        present = ", ".join(map(str, row.fields))
+        present = ", ".join(f"{k} (null)" if is_null(v) else str(k) for k, v in row.fields.items())
         raise InputError(
             f"no prompt in this row, whose columns are: {present:.200}; fill it in, or set "
             "prompt_column or template"
@@ -85,9 +85,8 @@ def _found(row: Row, layout: Layout) -> Task:
         if prompt and prompt[-1]["role"] == "assistant":
             prompt, reply = prompt[:-1], prompt[-1:]
             completion = completion if layout.completion_column else reply
-    elif name == "text" and not (layout.prompt_column or layout.template):
-        if not (completion or detection.answer_columns(columns) or layout.answer_column):
-            prompt, completion = "", prompt
+    elif name == "text" and not (completion or _asks_for_reply(columns, layout)):
+        prompt, completion = "", prompt
     return Task(
         prompt=prompt or "",
         answer=answer,
@@ -96,6 +95,12 @@ def _found(row: Row, layout: Layout) -> Task:
         columns=_kept(row.fields),
         origin=row.origin,
     )
+
+
+def _asks_for_reply(columns: detection.Columns, layout: Layout) -> bool:
+    """Whether `text` is a prompt here, rather than text to be modelled whole."""
+    chosen = layout.prompt_column or layout.answer_column or layout.template
+    return bool(chosen or detection.answer_columns(columns))
 
 
 def _kept(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -122,16 +122,10 @@ def _report(tasks: list[Task], layout: Layout) -> None:
     if len(unanswered) < len(tasks) or layout.answer_column or _golds(tasks[0]):
         warn(unanswered, "have an empty or unreadable answer")
 
-    # Rows of one shape share their candidates, so one of each shape is enough to look at.
-    shapes = {tuple(task.columns): task for task in reversed(tasks)}
-    for task in () if layout.answer_column else shapes.values():
-        golds = _golds(task)
-        if len(set(golds.values())) > 1:
-            logger.warning(
-                "%s: the columns %s all look like the answer; using the first (set answer_column)",
-                task.origin,
-                ", ".join(golds),
-            )
+    rivals = [] if layout.answer_column else [t for t in tasks if len(set(_golds(t).values())) > 1]
+    if rivals:
+        names = ", ".join(_golds(rivals[0]))
+        warn(rivals, f"differ in {names}; the first is the answer unless answer_column is set")
 
     if layout.system_prompt:
         system = {"role": "system", "content": layout.system_prompt}

@@ -107,7 +107,8 @@ def _json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
             value, at = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-            raise InputError(f"{name}:{line}: not valid JSON ({cause})") from None
+            near = text[error.pos : error.pos + 20].partition("\n")[0]
+            raise InputError(f"{name}:{line}: not valid JSON ({cause}: {near!r})") from None
         except RecursionError:
             raise InputError(f"{name}:{line}: nested too deeply") from None
         except ValueError as error:
