@@ -1,6 +1,8 @@
 """TensorFlow Datasets, read without TensorFlow."""
 
+import contextlib
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +19,9 @@ def read_tfds(spec: str, split: str) -> Iterator[Row]:
     if not match:
         raise InputError(f"{spec}: expected tfds:NAME or tfds:NAME:SPLIT")
     try:
-        builder = _prepared(match["name"], spec)
+        # TFDS prints its progress, and commands keep standard output for their result.
+        with contextlib.redirect_stdout(sys.stderr):
+            builder = _prepared(match["name"], spec)
         chosen = match["split"] or _default_split(list(builder.info.splits), split, spec)
         records = builder.as_data_source(split=chosen)
         for index in range(len(records)):

@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
 from rljax.data import Layout, load, load_splits
@@ -15,13 +16,13 @@ def prepared(tmp_path, monkeypatch):
     import tensorflow_datasets as tfds
 
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
-    with tfds.core.registered.skip_registering():
+    with tfds.core.registered.skip_registration():
 
         class TinyQuiz(tfds.core.GeneratorBasedBuilder):
             VERSION = tfds.core.Version("1.0.0")
 
             def _info(self):
-                features = {"question": tfds.features.Text(), "answer": tfds.features.Scalar(int)}
+                features = {"question": tfds.features.Text(), "answer": np.int64}
                 return tfds.core.DatasetInfo(
                     builder=self, features=tfds.features.FeaturesDict(features)
                 )
