@@ -1,6 +1,7 @@
 """TensorFlow Datasets, read without TensorFlow."""
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -43,7 +44,8 @@ def _prepared(name: str, spec: str) -> Any:
     # This flag is the only switch there is.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
     try:
-        builder = tfds.builder(name, try_gcs=False)
+        # Left to itself, TFDS keeps to the folder it first saw in this process.
+        builder = tfds.builder(name, try_gcs=False, data_dir=os.getenv("TFDS_DATA_DIR") or None)
     except tfds.core.registered.DatasetNotFoundError:
         raise InputError(
             f"{spec}: TFDS has no data set of that name; if you prepared it yourself, set "
