@@ -28,15 +28,7 @@ def load_splits(
     if not eval_parts and not all(map(is_generated, train_parts)):
         return _hold_out(training, eval_size)
 
-    eval_parts = eval_parts or train_parts
-    held_out = load(eval_parts, layout, split="eval")
-    if 0 < eval_size < len(held_out):
-        if len(eval_parts) == 1 and is_generated(eval_parts[0]):
-            held_out = held_out[:eval_size]
-        else:
-            # Files are often sorted by topic or difficulty, so their first rows are no sample.
-            chosen = sorted(range(len(held_out)), key=stable_hash)[:eval_size]
-            held_out = [held_out[index] for index in sorted(chosen)]
+    held_out = load_held_out(eval_parts or train_parts, layout, eval_size)
     trained = set(map(identity, training))
     if leaked := [task for task in held_out if identity(task) in trained]:
         logger.warning(
@@ -46,6 +38,18 @@ def load_splits(
             leaked[0].origin,
         )
     return training, held_out
+
+
+def load_held_out(source: Source, layout: Layout, limit: int) -> Sequence[Task]:
+    """A source's evaluation split: a fixed sample of `limit` tasks, or all of them for 0."""
+    items = parts(source)
+    tasks = load(items, layout, split="eval")
+    if not 0 < limit < len(tasks):
+        return tasks
+    if len(items) == 1 and is_generated(items[0]):
+        return tasks[:limit]
+    # Files are often sorted by topic or difficulty, so their first rows are no sample.
+    return [tasks[index] for index in sorted(sorted(range(len(tasks)), key=stable_hash)[:limit])]
 
 
 def _hold_out(tasks: Sequence[Task], eval_size: int) -> tuple[list[Task], list[Task]]:

@@ -23,6 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from rljax.kernels.softmax import cap
 from rljax.models.config import DecoderConfig, Rope
 
 Variables = Mapping[str, Any]
@@ -59,8 +60,9 @@ class Dense(nn.Module):
         init = nn.initializers.normal(self.init_std)
         y = x @ _param(self, "kernel", init, x.shape[-1], self.features).astype(x.dtype)
         if self.has_variable("lora", "a"):
-            a, b = (self.get_variable("lora", name).astype(x.dtype) for name in "ab")
-            y += (x @ a * self.lora_scale) @ b
+            a: jax.Array = self.get_variable("lora", "a")
+            b: jax.Array = self.get_variable("lora", "b")
+            y += (x @ a.astype(x.dtype) * self.lora_scale) @ b.astype(x.dtype)
         if self.use_bias:
             y += _param(self, "bias", nn.initializers.zeros, self.features).astype(x.dtype)
         return y
@@ -148,12 +150,14 @@ class Decoder(nn.Module):
         """Tokens and positions [B, T] to hidden states [B, T, D] and each layer's cache."""
         c = self.config
         init = nn.initializers.normal(c.init_std)
-        x = _param(self, "embedding", init, c.vocab_size, c.width)[tokens] * c.embed_scale
+        x = _param(self, "embedding", init, c.vocab_size, c.width)[tokens]
+        x = x.astype(self.dtype) * c.embed_scale
         if not c.tied:
             _param(self, "unembedding", init, c.vocab_size, c.width)
         if c.learned_positions:
-            x += _param(self, "positions", init, c.max_positions, c.width)[positions]
-        x = x.astype(self.dtype)
+            x += _param(self, "positions", init, c.max_positions, c.width)[positions].astype(
+                x.dtype
+            )
         ropes = dict.fromkeys(layer.rope for layer in c.layers)
         turns = {rope: _turn(rope, positions) if rope else None for rope in ropes}
         block = nn.remat(Block) if self.remat else Block
@@ -184,7 +188,7 @@ def logits(decoder: Decoder, variables: Variables, tokens: jax.Array) -> jax.Arr
     hidden = hidden_states(decoder, variables, tokens, positions, _causal(config))[0]
     weights = unembedding(variables).astype(hidden.dtype)
     scores = jnp.einsum("btd,vd->btv", hidden, weights, preferred_element_type=jnp.float32)
-    return _cap(scores, config.logit_cap)
+    return cap(scores, config.logit_cap)
 
 
 def hidden_states(
@@ -207,10 +211,6 @@ def _param(module: nn.Module, name: str, init: Callable[..., jax.Array], *shape:
     return module.param(name, init, shape)
 
 
-def _cap(scores: jax.Array, cap: float | None) -> jax.Array:
-    return scores if cap is None else cap * jnp.tanh(scores / cap)
-
-
 def _causal(config: DecoderConfig) -> Attend:
     def attend(
         q: jax.Array, k: jax.Array, v: jax.Array, cache: Any, window: int | None
@@ -219,7 +219,7 @@ def _causal(config: DecoderConfig) -> Attend:
         scores = jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=jnp.float32)
         back = np.subtract.outer(np.arange(q.shape[1]), np.arange(q.shape[1]))
         seen = (back >= 0) & (back < (window or q.shape[1]))
-        weights = jax.nn.softmax(_cap(scores, config.attention_cap), where=seen)
+        weights = jax.nn.softmax(cap(scores, config.attention_cap), where=seen)
         return jnp.einsum("bhts,bshd->bthd", weights.astype(v.dtype), v), cache
 
     return attend
@@ -227,7 +227,7 @@ def _causal(config: DecoderConfig) -> Attend:
 
 def _turn(rope: Rope, positions: jax.Array) -> jax.Array:
     """Cosines and sines [2, B, T, 1, d/2]."""
-    angles = positions[..., None, None].astype(jnp.float32) * np.float32(rope.frequencies)
+    angles = positions[..., None, None] * np.array(rope.frequencies, np.float32)
     # Without the barrier XLA recomputes the trigonometry inside every layer's fusions.
     return jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * rope.scale)
 

@@ -1,0 +1,146 @@
+"""From a config to the objects of a run. Every mistake shows here, and nothing is compiled."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from rljax import data, models, sharding
+from rljax.api import loading
+from rljax.api.config import Config, resolve
+from rljax.errors import InputError
+from rljax.recipes.setup import Setup
+from rljax.rollouts.generation import Generator, stop_strings
+from rljax.sampling import Sampler, Sampling
+from rljax.task import Task
+from rljax.training import optimizer
+from rljax.training.learner import Learner, plan_learner
+from rljax.training.loop import Recipe
+
+logger = logging.getLogger("rljax")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A run, without its weights.
+
+    Attributes:
+      read_params: Reads the starting parameters.
+      evaluators: By the prefix of their metrics: "eval", and "eval_long" if it is asked for.
+      digests: Of the training and held-out rows.
+    """
+
+    config: ConfigDict
+    info: models.ModelInfo
+    read_params: Callable[[], Any]
+    model: models.Model
+    setup: Setup
+    recipe: Recipe
+    learners: list[Learner]
+    evaluators: dict[str, Generator]
+    digests: dict[str, str]
+
+
+def assemble(
+    given: Config,
+    open_model: Callable[[str, str], tuple[models.ModelInfo, Any]] = loading.open_model,
+) -> Plan:
+    """Checks the config, reads the data and the model's description, and builds the recipe."""
+    config, build = resolve(given)
+    rollout, evaluation = config.rollout, config.eval
+    sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p)
+    mesh = sharding.make_mesh(**config.mesh)
+    train_tasks, held_out_tasks = _tasks(config)
+    reward = loading.load_reward(config.reward, train_tasks, held_out_tasks)
+    info, read_params = open_model(config.model.name, config.model.tokenizer)
+    lora_scale = config.lora.alpha / (config.lora.rank or 1)
+    model = loading.make_model(info, mesh, config.model.dtype, lora_scale)
+
+    limits = {"eval": evaluation.max_new_tokens or rollout.max_new_tokens}
+    if evaluation.long_max_new_tokens > limits["eval"]:
+        limits["eval_long"] = evaluation.long_max_new_tokens
+    if not held_out_tasks or reward is None:
+        limits = {}
+    longest_reply = max(limits.values(), default=0)
+    rules = (config.data.max_prompt_tokens, config.data.drop_overlong)
+    train = loading.load_prompts(info, train_tasks, rollout.max_new_tokens, *rules)
+    held_out = loading.load_prompts(info, held_out_tasks, longest_reply, *rules)
+    first = train[0].task.prompt
+    if info.tokenizer.has_chat_template and first and isinstance(first, str):
+        logger.info("Prompts are plain text; data.chat=always would ask them as a chat")
+
+    lengths = [len(x.ids) + rollout.max_new_tokens for x in train]
+    held_out_lengths = [len(x.ids) + longest_reply for x in held_out] if limits else [0]
+    sampler = Sampler.plan(
+        model,
+        max(lengths + held_out_lengths),
+        rollout.slots or loading.default_slots(rollout.prompts * rollout.samples, mesh),
+        group=rollout.samples,
+        typical_length=int(max(np.mean(lengths), np.mean(held_out_lengths))),
+        stop_ids=info.tokenizer.stop_ids,
+        has_stop=stop_strings(info.tokenizer, rollout.stop),
+    )
+    generator = Generator(
+        sampler, info.tokenizer, sampling, rollout.samples, rollout.max_new_tokens
+    )
+    if evaluation.temperature is not None:
+        sampling = dataclasses.replace(sampling, temperature=evaluation.temperature)
+    evaluators = {
+        name: Generator(sampler, info.tokenizer, sampling, evaluation.samples or rollout.samples, n)
+        for name, n in limits.items()
+    }
+
+    repeats = config.learner.epochs * config.learner.minibatches
+    setup = Setup(
+        train=train,
+        held_out=held_out,
+        prompts=rollout.prompts,
+        generator=generator,
+        reward=reward,
+        unfinished=rollout.unfinished,
+        drop_overlong=config.data.drop_overlong,
+        optimizer=optimizer.adamw(config.steps * repeats, **config.optimizer),
+        epochs=config.learner.epochs,
+        minibatches=config.learner.minibatches,
+        seed=config.seed,
+    )
+    recipe = build(setup, **config.method)
+    learners = _learners(config, model, recipe)
+    digests = {"data.train": _digest(train_tasks), "data.eval": _digest(held_out_tasks)}
+    return Plan(config, info, read_params, model, setup, recipe, learners, evaluators, digests)
+
+
+def _tasks(config: ConfigDict) -> tuple[Sequence[Task], Sequence[Task]]:
+    layout = data.Layout(**{x.name: config.data[x.name] for x in dataclasses.fields(data.Layout)})
+    if config.eval.limit == 0:
+        return data.load(config.data.train, layout), []
+    return data.load_splits(
+        config.data.train, config.data.eval, layout, eval_size=config.eval.limit
+    )
+
+
+def _learners(config: ConfigDict, model: models.Model, recipe: Recipe) -> list[Learner]:
+    learners, row_length = [], config.learner.row_length
+    remat = {"auto": None, "always": True, "never": False}[config.learner.remat]
+    for phase in recipe.phases:
+        length, tree, groups, temperature = phase.rollout.shape
+        if 0 < row_length < length:
+            raise InputError(
+                f"learner.row_length={row_length} (tokens per device and micro-batch) cannot hold "
+                f"the longest sequence: use {length} or more, or 0 to have it chosen"
+            )
+        trees = groups // phase.minibatches
+        learners.append(plan_learner(model, temperature, length, tree, trees, row_length, remat))
+    return learners
+
+
+def _digest(tasks: Sequence[Task]) -> str:
+    digest = hashlib.sha256()
+    for task in tasks:
+        digest.update(json.dumps(data.as_row(task), sort_keys=True).encode())
+    return digest.hexdigest()

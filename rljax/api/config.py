@@ -1,0 +1,214 @@
+"""Loads configs, and checks every key before anything runs."""
+
+import importlib
+import inspect
+import json
+import math
+import os
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from rljax import configs, plugins
+from rljax.configs import _base
+from rljax.errors import InputError, suggest
+from rljax.recipes import RECIPES
+from rljax.training.loop import Recipe
+
+Config = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
+
+# These take Python objects as well as text, and are checked where they are read.
+_FREE = ("recipe", "reward", "data.train", "data.eval")
+_CHOICES = {
+    "model.dtype": ("auto", "float32", "bfloat16"),
+    "rollout.unfinished": ("score", "zero", "mask"),
+    "optimizer.schedule": ("constant", "linear", "cosine"),
+    "learner.remat": ("auto", "always", "never"),
+}
+_POSITIVE = (
+    *("steps", "keep_checkpoints", "lora.alpha", "learner.epochs", "learner.minibatches"),
+    *("rollout.prompts", "rollout.samples", "rollout.max_new_tokens"),
+)
+_BELOW = {"optimizer.b1": 1, "optimizer.b2": 1, "seed": 2**32}
+# Keys that nothing reads while the other is 0.
+_NEEDS = {
+    "lora.alpha": "lora.rank",
+    "lora.targets": "lora.rank",
+    "method.kl_estimator": "method.kl_weight",
+    "data.eval": "eval.limit",
+    "eval.temperature": "eval.limit",
+    "eval.max_new_tokens": "eval.limit",
+}
+
+
+def load_config(config: Config, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """A config to change and pass to `train`.
+
+    Args:
+      config: The name of a shipped config, a Python file with `get_config()`, a run's config.json,
+        or a config. Keys that it leaves out take the defaults of its recipe.
+      overrides: Values by dotted key, such as `{"rollout.samples": 16}`.
+    """
+    given = _flatten(_read(os.fspath(config)) if isinstance(config, str | os.PathLike) else config)
+    given |= _flatten(overrides or {})
+    recipe = given.get("recipe", "grpo")
+    shipped = isinstance(recipe, str) and recipe in RECIPES
+    loaded = _read(recipe) if shipped else _base.get_config(recipe)
+    known = _flatten(loaded)
+    for key, value in given.items():
+        if key not in known and not key.startswith("method."):
+            inside = [name for name in known if name.startswith(f"{key}.")]
+            raise InputError(f"unknown config key {key!r}; {suggest(key, inside or known)}")
+        section, _, name = key.partition(".")
+        (loaded[section] if name else loaded)[name or section] = value
+    return loaded
+
+
+def resolve(config: Config) -> tuple[ConfigDict, Callable[..., Recipe]]:
+    """A checked copy with the method's defaults filled in, and its recipe's function."""
+    loaded = load_config(config)
+    recipe = _recipe(loaded.recipe)
+    options = list(inspect.signature(recipe).parameters.values())[1:]
+    method = {f"method.{option.name}": option.default for option in options}
+    defaults = _flatten(_base.get_config("")) | method
+    values = method | _flatten(loaded)
+    for key, value in values.items():
+        if key not in defaults:
+            choices = suggest(key, method) if method else "it has no options"
+            raise InputError(f"the recipe {describe(loaded.recipe)} has no {key}; {choices}")
+        if key not in _FREE:
+            values[key] = _checked(key, value, defaults[key])
+    for key, needed in _NEEDS.items():
+        if values.get(needed) == 0 and key in values and values[key] != defaults[key]:
+            raise InputError(f"{key} has no effect while {needed} is 0")
+    return load_config(values), recipe
+
+
+def as_json(config: ConfigDict) -> dict[str, Any]:
+    """The config as JSON values. Functions are named, and rows given in Python are counted."""
+    return {
+        key: as_json(value) if isinstance(value, ConfigDict) else describe(value)
+        for key, value in config.items()
+    }
+
+
+def describe(value: Any) -> Any:
+    """A value as JSON, the same in every process."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if callable(value):
+        return f"<function {getattr(value, '__name__', type(value).__name__)}>"
+    if isinstance(value, list | tuple) and not any(isinstance(x, Mapping) for x in value[:1]):
+        return [describe(item) for item in value] if len(value) < 100 else "<rows>"
+    return "<rows>"
+
+
+def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The dotted keys that two configs share and disagree on, with both values."""
+    first, second = _flatten(a), _flatten(b)
+    return {k: (first[k], second[k]) for k in first if k in second and first[k] != second[k]}
+
+
+def shipped_names() -> list[str]:
+    """What `--config` accepts besides a file."""
+    return [x.name for x in pkgutil.iter_modules(configs.__path__) if not x.name.startswith("_")]
+
+
+def _read(name: str) -> Any:
+    if name in shipped_names():
+        return importlib.import_module(f"rljax.configs.{name}").get_config()
+    if not name.endswith((".py", ".json")):
+        choices = suggest(name, shipped_names())
+        raise InputError(f"{name!r} is not a shipped config or a .py or .json file; {choices}")
+    try:
+        if name.endswith(".py"):
+            found = plugins.load_function(f"{name}:get_config")()
+        else:
+            with open(name, encoding="utf-8-sig") as file:
+                found = json.load(file)
+            found = found["config"] if "format_version" in found else found
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot read {name}: {type(error).__name__}: {error}") from error
+    if not isinstance(found, ConfigDict | Mapping):
+        raise InputError(f"{name} must give a ConfigDict or a dict, not {type(found).__name__}")
+    return found
+
+
+def _recipe(recipe: Any) -> Callable[..., Recipe]:
+    if callable(recipe):
+        return recipe
+    if ".py:" in str(recipe):
+        return plugins.load_function(recipe)
+    if recipe not in RECIPES:
+        raise InputError(f"unknown recipe {recipe!r}; {suggest(str(recipe), RECIPES)}")
+    return RECIPES[recipe]
+
+
+def _flatten(config: Any, prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, ConfigDict | Mapping) and prefix + key not in _FREE:
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def _checked(key: str, value: Any, default: Any) -> Any:
+    """The value in its default's type. Text, as it comes from a flag, is parsed."""
+    if value is inspect.Parameter.empty:
+        raise InputError(f"the recipe needs {key}")
+    if isinstance(default, str):
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if not isinstance(value, str) or value not in _CHOICES.get(key, [value]):
+            wanted = " or ".join(_CHOICES.get(key, ["text"]))
+            raise InputError(f"{key} must be {wanted}, not {value!r}")
+        return value
+    if isinstance(default, tuple):
+        return _strings(key, value)
+    if isinstance(default, bool):
+        truth = {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower())
+        if truth is None:
+            raise InputError(f"{key} must be true or false, not {value!r}")
+        return truth
+    if default is None and str(value).lower() == "none":
+        return None
+    if isinstance(default, int | float | None):
+        return _number(key, value, whole=isinstance(default, int))
+    return value
+
+
+def _number(key: str, value: Any, whole: bool) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number) or (whole and not number.is_integer()):
+        raise InputError(f"{key} must be a {'whole ' * whole}number, not {value!r}")
+    if key in _POSITIVE and number <= 0:
+        raise InputError(f"{key} must be above 0, not {value}")
+    if number < 0 and not key.startswith("mesh."):
+        raise InputError(f"{key} must not be negative, but it is {value}")
+    if number >= _BELOW.get(key, math.inf):
+        raise InputError(f"{key} must be below {_BELOW[key]}, not {value}")
+    return int(number) if whole else number
+
+
+def _strings(key: str, value: Any) -> tuple[str, ...]:
+    """From a list, a JSON list, or one string. Names may also have commas between them."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value) if value.startswith('["') else [value] * bool(value)
+        except ValueError as error:
+            raise InputError(f"{key} is not a JSON list of strings: {error}") from error
+        if key == "lora.targets":
+            value = [name.strip() for item in value for name in str(item).split(",")]
+    if not isinstance(value, list | tuple) or not all(x and isinstance(x, str) for x in value):
+        raise InputError(f"{key} must be a list of strings that are not empty, not {value!r}")
+    return tuple(value)

@@ -1,0 +1,160 @@
+"""A training run, from its config to its last checkpoint."""
+
+import contextlib
+import functools
+import logging
+import os
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from rljax import models
+from rljax.api import console, loading
+from rljax.api.assembly import Plan, assemble
+from rljax.api.config import Config, as_json
+from rljax.api.workdir import Workdir
+from rljax.evaluation import held_out
+from rljax.models.decoder import init_params
+from rljax.rollouts.protocol import Experience
+from rljax.training import checkpoints
+from rljax.training.logs import EVAL_SAMPLES, SAMPLES, Logs
+from rljax.training.loop import Loop, State
+
+logger = logging.getLogger("rljax")
+
+
+def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+    """Trains, or goes on from the newest checkpoint in `workdir`, and prints how it went.
+
+    Args:
+      config: A config from `load_config`, or anything that `load_config` takes.
+
+    Returns:
+      "step", and for "eval" and "eval_long", if they ran: "before", "after" and "gain", each with
+      its "mean" and the "low" and "high" ends of a 95% interval.
+
+    Raises:
+      InputError: For a mistake in the config, data or model, before anything is compiled.
+    """
+    folder = Workdir.at(workdir)
+    if folder.latest_step() is None:
+        plan = assemble(config)
+    else:
+        plan = assemble(config, lambda name, tokenizer: (folder.info(), folder.initial_params))
+    folder.check(as_json(plan.config), plan.digests)
+    loading.use_compilation_cache()
+    with folder.locked():
+        loop, state = start(plan, folder)
+        with contextlib.closing(Logs(folder.path, state.step and state.step + 1)) as logs:
+            _run(plan, loop, state, folder, logs)
+            return _summary(plan, logs)
+
+
+def start(plan: Plan, folder: Workdir) -> tuple[Loop, State]:
+    """Puts the weights on the mesh: the model's, or those of the folder's newest checkpoint."""
+    config, model, step = plan.config, plan.model, folder.latest_step()
+    keeps_initial = config.lora.rank > 0 or plan.recipe.reference
+    shapes = jax.eval_shape(lambda: init_params(model.config, jax.random.key(0)))
+    lora = {}
+    if config.lora.rank:
+        lora = models.init_lora(shapes, config.lora.rank, config.lora.targets, config.seed)
+    if step is not None:
+        base = (folder.record() or {})["base_model"]
+        params = plan.read_params() if keeps_initial else jax.tree.map(_stand_in, shapes)
+    elif config.model.random_init:
+        initialise = jax.jit(functools.partial(init_params, model.config))
+        base, params = "", jax.device_get(initialise(loading.root_keys(config.seed)[0]))
+    else:
+        base, params = config.model.name, plan.read_params()
+        if (source := pathlib.Path(base).expanduser()).is_dir():
+            base = str(source.resolve())
+    folder.write_record(as_json(config), plan.digests, base)
+    if step is None:
+        folder.begin(plan.info, params if keeps_initial else None)
+
+    initial = loading.place({"params": params}, model, frozen=True) if keeps_initial else {}
+    trained = loading.place({"lora": lora} if lora else {"params": params}, model, frozen=False)
+    del params
+    # A new adapter changes nothing, so with LoRA the frozen weights are the reference too.
+    others = {"reference": initial} if plan.recipe.reference else {}
+    key = loading.root_keys(config.seed)[1]
+    loop = Loop(plan.recipe, plan.learners, initial if lora else {}, others, key, config.steps)
+    state = loop.init(trained)
+    if step is not None:
+        logger.info("Resuming from step %d", step)
+        state = checkpoints.restore(folder.checkpoints, step, state)
+    return loop, state
+
+
+def _stand_in(shape: jax.ShapeDtypeStruct) -> np.ndarray:
+    return np.broadcast_to(np.float32(0), shape.shape)
+
+
+def _run(plan: Plan, loop: Loop, state: State, folder: Workdir, logs: Logs) -> None:
+    config = plan.config
+
+    def due(every: int) -> bool:
+        return state.step == config.steps or (every > 0 and state.step % every == 0)
+
+    with console.Progress(state.step, config.steps) as progress:
+        if state.step == 0:
+            progress.evaluated(0, _evaluate(plan, loop, state, logs))
+        while state.step < config.steps:
+            state, metrics, experiences = loop.step(state)
+            logs.metrics(state.step, metrics)
+            for experience in experiences:
+                logs.append(SAMPLES, state.step, _records(experience))
+            progress.trained(state.step, metrics)
+            if due(config.eval_every):
+                progress.evaluated(state.step, _evaluate(plan, loop, state, logs))
+            # Last, so that the logs are complete up to any checkpoint.
+            if due(config.checkpoint_every):
+                checkpoints.save(folder.checkpoints, state, config.keep_checkpoints)
+
+
+def _evaluate(plan: Plan, loop: Loop, state: State, logs: Logs) -> dict[str, float]:
+    """Every evaluation has the same keys, so that two of them differ only by the weights."""
+    setup, context, key = plan.setup, loop.context(state), loading.root_keys(plan.config.seed)[2]
+    own = plan.recipe.held_out(context) if plan.recipe.held_out else {}
+    metrics = {f"eval/{name}": value for name, value in own.items()}
+    for prefix, generator in plan.evaluators.items():
+        if prefix == "eval" or state.step in (0, loop.steps):
+            assert setup.reward is not None
+            found, records = held_out.evaluate(
+                *(generator, context.models["policy"], setup.held_out, setup.reward, key),
+                *(setup.unfinished, state.step, loop.steps),
+            )
+            metrics |= {f"{prefix}/{name}": value for name, value in found.items()}
+            logs.append(EVAL_SAMPLES, state.step, ({"eval": prefix, **x} for x in records))
+    if metrics:
+        logs.metrics(state.step, metrics)
+    return metrics
+
+
+def _records(experience: Experience) -> Iterator[dict[str, Any]]:
+    batch = experience.batch
+    renamed = {"rewards": "reward", "advantages": "advantage"}
+    columns = {renamed.get(name, name): x for name, x in batch.columns.items() if x.ndim == 1}
+    for i, reply in enumerate(experience.replies):
+        numbers = {name: float(values[i]) for name, values in columns.items()}
+        place = {"group": int(batch.group_ids[i]), "trained": bool(batch.valid[i])}
+        yield place | held_out.record(reply) | numbers
+
+
+def _summary(plan: Plan, logs: Logs) -> dict[str, Any]:
+    steps = plan.config.steps
+    records = [x for x in logs.read(EVAL_SAMPLES) if x["step"] in (0, steps)]
+    summary: dict[str, Any] = {"step": steps}
+    for prefix, generator in plan.evaluators.items():
+        before, after = (
+            [x for x in records if (x["eval"], x["step"]) == (prefix, step)] for step in (0, steps)
+        )
+        if comparison := held_out.compare(before, after):
+            if prefix == "eval":
+                console.print_examples(before, after)
+            console.print_comparison(comparison, generator.max_new_tokens)
+            summary[prefix] = comparison
+    return summary

@@ -1,0 +1,153 @@
+"""Using a model: evaluating it, sampling from it and exporting it."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rljax import models, sharding
+from rljax.api import loading
+from rljax.api.workdir import Workdir
+from rljax.data import Layout, load_held_out
+from rljax.errors import InputError
+from rljax.evaluation import held_out
+from rljax.models.decoder import Variables
+from rljax.rollouts.generation import Generator, stop_strings
+from rljax.rollouts.prompts import Prompt
+from rljax.sampling import Sampler, Sampling
+from rljax.task import Task, Text
+
+Path = str | os.PathLike[str]
+
+
+def evaluate(
+    model: Path,
+    data: Any,
+    *,
+    samples: int = 1,
+    max_new_tokens: int = 256,
+    limit: int = 0,
+    reward: Any = "auto",
+    unfinished: str = "score",
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    stop: Sequence[str] = (),
+    seed: int = 0,
+    layout: Layout | None = None,
+    drop_overlong: bool = False,
+    tokenizer: str = "",
+    dtype: str = "auto",
+) -> dict[str, float]:
+    """Scores `samples` replies to each question.
+
+    Args:
+      model: A hub name, a model folder or a work folder.
+      data: Anything that `data.train` takes. Of a generated task, the held-out split is used.
+      limit: Use at most this many questions, a fixed sample of them. 0 uses all.
+      unfinished: "zero" gives 0 to a reply that was cut off; "score" treats it like any other.
+
+    Returns:
+      "reward", the mean over questions, with its 95% interval "reward_low" to "reward_high"; each
+      part as "reward/NAME"; "truncated", "unscored", "reply_tokens", "questions" and "samples".
+    """
+    sampling = Sampling(temperature, top_k, top_p)
+    _check(samples=(samples, 1), max_new_tokens=(max_new_tokens, 1), limit=(limit, 0))
+    if unfinished not in ("score", "zero"):
+        raise InputError(f"unfinished must be score or zero, not {unfinished!r}")
+    tasks = load_held_out(data, layout or Layout(), limit)
+    scorer = loading.load_reward(reward, tasks)
+    if scorer is None:
+        raise InputError("the data has no answers: set answer_column, or reward=file.py:name")
+    info, read_params = loading.open_model(os.fspath(model), tokenizer)
+    prompts = loading.load_prompts(info, tasks, max_new_tokens, 0, drop_overlong)
+    generator = _generator(info, prompts, sampling, samples, max_new_tokens, stop, dtype)
+    variables, key = _variables(generator, read_params), loading.root_keys(seed)[2]
+    metrics, _ = held_out.evaluate(generator, variables, prompts, scorer, key, unfinished)
+    return metrics | {"samples": samples}
+
+
+def sample(
+    model: Path,
+    prompt: Text,
+    *,
+    max_new_tokens: int = 256,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    stop: Sequence[str] = (),
+    seed: int = 0,
+    chat: bool = True,
+    tokenizer: str = "",
+    dtype: str = "auto",
+) -> str:
+    """One reply.
+
+    Args:
+      model: A hub name, a model folder or a work folder.
+      prompt: Text or a conversation.
+      max_new_tokens: The reply also ends when the model's positions are used up.
+      chat: Whether text is asked as a user's turn, if the model has a chat template.
+    """
+    sampling = Sampling(temperature, top_k, top_p)
+    _check(max_new_tokens=(max_new_tokens, 1))
+    info, read_params = loading.open_model(os.fspath(model), tokenizer)
+    prompts = loading.load_prompts(info, [Task(prompt, chat=chat, origin="prompt")], 1, 0, False)
+    new = min(max_new_tokens, info.config.max_positions - len(prompts[0].ids))
+    generator = _generator(info, prompts, sampling, 1, new, stop, dtype)
+    replies, _ = generator(_variables(generator, read_params), prompts, loading.root_keys(seed)[2])
+    return replies[0].text
+
+
+def export(workdir: Path, out: Path, *, adapter: bool = False) -> None:
+    """Writes a run's newest checkpoint as a folder that transformers loads.
+
+    Args:
+      out: A new or empty folder.
+      adapter: Write only the LoRA adapter, for peft, and not the merged weights.
+    """
+    run = Workdir.at(workdir)
+    info, base = run.info(), (run.record() or {})["base_model"]
+    if adapter and (not base or Workdir.at(base).record()):
+        source = "a work folder" if base else "random weights"
+        raise InputError(f"the run began from {source}, which peft cannot load: export it merged")
+    params, lora, scale = run.policy()
+    models.export(info, params, out, lora=lora, lora_scale=scale, adapter_only=adapter, base=base)
+
+
+def _check(**bounded: tuple[int, int]) -> None:
+    for name, (value, least) in bounded.items():
+        if value < least:
+            raise InputError(f"{name} must be at least {least}, not {value}")
+
+
+def _generator(
+    info: models.ModelInfo,
+    prompts: Sequence[Prompt],
+    sampling: Sampling,
+    samples: int,
+    max_new_tokens: int,
+    stop: Sequence[str],
+    dtype: str,
+) -> Generator:
+    model = loading.make_model(info, sharding.make_mesh(), dtype)
+    lengths = [len(prompt.ids) + max_new_tokens for prompt in prompts]
+    # Rounded up, so that similar prompts find their program in the compilation cache.
+    longest, typical = (int(-(-x // 64) * 64) for x in (max(lengths), np.mean(lengths)))
+    sampler = Sampler.plan(
+        model,
+        longest,
+        loading.default_slots(len(prompts) * samples, model.mesh),
+        group=samples,
+        typical_length=typical,
+        stop_ids=info.tokenizer.stop_ids,
+        has_stop=stop_strings(info.tokenizer, [stop] if isinstance(stop, str) else stop),
+    )
+    return Generator(sampler, info.tokenizer, sampling, samples, max_new_tokens)
+
+
+def _variables(generator: Generator, read_params: Callable[[], Any]) -> Variables:
+    params = read_params()
+    loading.use_compilation_cache()
+    return loading.place({"params": params}, generator.sampler.model, frozen=True)

@@ -1,0 +1,125 @@
+"""Each command's flags, and the call that it makes with them."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from absl import flags
+
+import rljax
+from rljax import data
+
+Options = dict[str, Any]
+
+# A flag that is not given is not passed on, so its default has one home: the Python function.
+_FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
+    "config": (flags.DEFINE_string, "A shipped config's name, or a .py or .json file."),
+    "workdir": (flags.DEFINE_string, "The run's folder."),
+    "out": (flags.DEFINE_string, "A new or empty folder."),
+    "adapter": (flags.DEFINE_bool, "Write only the LoRA adapter, for peft."),
+    "model": (flags.DEFINE_string, "A hub name, a model folder or a work folder."),
+    "tokenizer": (flags.DEFINE_string, "Another tokenizer, or a SentencePiece file."),
+    "dtype": (flags.DEFINE_string, "auto (the default), float32 or bfloat16."),
+    "max_new_tokens": (flags.DEFINE_integer, "The longest reply; 256 by default."),
+    "temperature": (flags.DEFINE_float, "1 by default; 0 is greedy."),
+    "top_k": (flags.DEFINE_integer, "Draw from the k likeliest tokens."),
+    "top_p": (flags.DEFINE_float, "Draw from the likeliest tokens that make up this mass."),
+    "stop": (flags.DEFINE_multi_string, "Text that ends a reply."),
+    "seed": (flags.DEFINE_integer, "0 by default."),
+    "prompt": (flags.DEFINE_string, "What to reply to."),
+    "data": (flags.DEFINE_string, "A file, folder, glob, tfds:NAME or generated task."),
+    "samples": (flags.DEFINE_integer, "Replies per question; 1 by default."),
+    "limit": (flags.DEFINE_integer, "At most this many questions; all by default."),
+    "reward": (flags.DEFINE_string, "Such as math or file.py:name; by default to suit the data."),
+    "unfinished": (flags.DEFINE_string, "A reply that is cut off: score (the default) or zero."),
+    "drop_overlong": (flags.DEFINE_bool, "Leave out prompts that are too long for the model."),
+    "prompt_column": (flags.DEFINE_string, "Found automatically by default."),
+    "answer_column": (flags.DEFINE_string, "Found automatically by default."),
+    "completion_column": (flags.DEFINE_string, "Found automatically by default."),
+    "template": (flags.DEFINE_string, "The prompt, with columns in braces."),
+    "system_prompt": (flags.DEFINE_string, "A system message before every prompt."),
+    "chat": (flags.DEFINE_string, "Use the chat template: auto (the default), always or never."),
+}
+_LAYOUT = tuple(field.name for field in dataclasses.fields(data.Layout))
+_SAMPLING = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "stop",
+    "seed",
+    "tokenizer",
+    "dtype",
+)
+
+
+class Command(NamedTuple):
+    """`run` gets the flags that were given, with "overrides" and "arguments" if it has any."""
+
+    usage: str
+    run: Callable[[Options], None]
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
+def define(names: Iterable[str]) -> flags.FlagValues:
+    """A set of flags of its own, so that a command refuses those of the others."""
+    values = flags.FlagValues()
+    for name in names:
+        definer, description = _FLAGS[name]
+        definer(name, None, description, flag_values=values)
+    values.set_gnu_getopt()
+    return values
+
+
+def _layout(options: Options) -> data.Layout:
+    return data.Layout(**{name: options.pop(name) for name in _LAYOUT if name in options})
+
+
+def _train(options: Options) -> None:
+    rljax.train(rljax.load_config(options["config"], options.get("overrides")), options["workdir"])
+
+
+def _eval(options: Options) -> None:
+    layout = _layout(options)
+    print(json.dumps(rljax.evaluate(**options, layout=layout)))
+
+
+def _sample(options: Options) -> None:
+    chat = data.Layout(chat=options.pop("chat", "auto")).chat != "never"
+    print(rljax.sample(**options, chat=chat))
+
+
+def _export(options: Options) -> None:
+    rljax.export(**options)
+
+
+def _data(options: Options) -> None:
+    for task in data.load(options["arguments"], _layout(options)):
+        print(json.dumps(data.as_row(task)))
+
+
+COMMANDS = {
+    "train": Command(
+        "--config=NAME_OR_FILE --workdir=DIR [--config.KEY=VALUE ...]",
+        _train,
+        ("config", "workdir"),
+    ),
+    "eval": Command(
+        "--model=M --data=D [--samples=K] [--max_new_tokens=T] [--limit=N]",
+        _eval,
+        ("model", "data"),
+        ("samples", "limit", "reward", "unfinished", "drop_overlong", *_SAMPLING, *_LAYOUT),
+    ),
+    "sample": Command(
+        "--model=M --prompt=TEXT [--temperature=0] [--max_new_tokens=T]",
+        _sample,
+        ("model", "prompt"),
+        ("chat", *_SAMPLING),
+    ),
+    "export": Command(
+        "--workdir=DIR --out=DIR [--adapter]", _export, ("workdir", "out"), ("adapter",)
+    ),
+    "data": Command("FILE ...", _data, (), _LAYOUT),
+}

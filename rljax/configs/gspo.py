@@ -1,0 +1,12 @@
+"""GSPO on generated arithmetic."""
+
+from ml_collections import ConfigDict
+
+from rljax.configs import _base
+
+
+def get_config() -> ConfigDict:
+    config = _base.get_config("gspo")
+    # A ratio is 1 in a batch's first update, so the clip needs a second one to act.
+    config.learner.minibatches = 2
+    return config

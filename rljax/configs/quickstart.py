@@ -1,0 +1,17 @@
+"""SmolLM2-135M-Instruct learns generated arithmetic by GRPO, in minutes on two CPU cores."""
+
+from ml_collections import ConfigDict
+
+from rljax.configs import _base
+
+
+def get_config() -> ConfigDict:
+    config = _base.get_config("grpo")
+    config.rollout.max_new_tokens = 24
+    config.rollout.unfinished = "zero"
+    config.steps = 50
+    config.eval_every = 25
+    config.checkpoint_every = 25
+    # Nine in ten untrained replies finish within this, which shows how much is only brevity.
+    config.eval.long_max_new_tokens = 160
+    return config

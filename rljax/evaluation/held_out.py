@@ -1,0 +1,80 @@
+"""Samples and scores held-out questions, and keeps one record per reply."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from rljax.evaluation.intervals import mean_interval, paired_interval
+from rljax.models.decoder import Variables
+from rljax.rewards import Reply, Reward
+from rljax.rollouts.generation import Generator, summarise, zero_unfinished
+from rljax.rollouts.prompts import Prompt
+
+Record = dict[str, Any]
+
+
+def evaluate(
+    generator: Generator,
+    variables: Variables,
+    prompts: Sequence[Prompt],
+    reward: Reward,
+    key: jax.Array,
+    unfinished: str,
+    step: int = 0,
+    steps: int = 0,
+) -> tuple[dict[str, float], list[Record]]:
+    """Metrics and records. "reward" is the mean over questions, each counted once."""
+    replies, _ = generator(variables, prompts, key)
+    scores = reward(replies, step=step, max_steps=steps)
+    if unfinished == "zero":
+        scores = zero_unfinished(scores, replies)
+    records = [
+        {"question": i // generator.samples, **record(reply), "reward": float(scores.total[i])}
+        for i, reply in enumerate(replies)
+    ]
+    metrics = summarise(scores, replies)
+    if means := list(by_question(records).values()):
+        mean, low, high = mean_interval(np.array(means))
+        metrics["reward"] = mean
+        if low is not None and high is not None:
+            metrics |= {"reward_low": low, "reward_high": high}
+    return metrics | {"questions": len(prompts)}, records
+
+
+def record(reply: Reply) -> Record:
+    """A reply as JSON values."""
+    return {
+        "prompt": reply.task.prompt,
+        "answer": reply.task.answer,
+        "completion": reply.text,
+        "tokens": len(reply.ids),
+        "finished": reply.finished,
+    }
+
+
+def by_question(records: Sequence[Record]) -> dict[int, float]:
+    """Each question's mean reward. One with no scored reply is left out."""
+    scores = collections.defaultdict(list)
+    for entry in records:
+        if entry["reward"] is not None and not np.isnan(entry["reward"]):
+            scores[entry["question"]].append(entry["reward"])
+    return {question: float(np.mean(values)) for question, values in scores.items()}
+
+
+def compare(before: Sequence[Record], after: Sequence[Record]) -> dict[str, Any] | None:
+    """Two evaluations of the same questions and the gain, or None if none was scored in both."""
+    first, last = by_question(before), by_question(after)
+    questions = [question for question in first if question in last]
+    if not questions:
+        return None
+    a, b = (np.array([scores[question] for question in questions]) for scores in (first, last))
+
+    def side(scores: np.ndarray, records: Sequence[Record]) -> dict[str, Any]:
+        finished = float(np.mean([entry["finished"] for entry in records]))
+        return {**mean_interval(scores)._asdict(), "finished": finished}
+
+    gain = paired_interval(a, b)._asdict()
+    return {"questions": len(a), "before": side(a, before), "after": side(b, after), "gain": gain}

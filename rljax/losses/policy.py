@@ -1,0 +1,105 @@
+"""Policy-gradient objectives, to be minimised.
+
+Each takes `logprobs`, `old_logprobs` and `mask` [S, T] and `advantages` [S] or [S, T], and returns
+per-token losses [S, T] and which tokens were clipped [S, T]. Only `logprobs` gets a gradient. Below,
+rho = exp(logprobs - old_logprobs) and sg stops the gradient.
+"""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from rljax.batch import Array
+from rljax.losses.ratios import bounded, log_ratio
+
+
+class Surrogate(NamedTuple):
+    """Per-token losses [S, T], and where the clip acted [S, T]."""
+
+    losses: jax.Array
+    clipped: jax.Array
+
+
+def clipped_surrogate(
+    logprobs: Array,
+    old_logprobs: Array,
+    advantages: Array,
+    mask: Array,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+) -> Surrogate:
+    """-min(rho A, clip(rho, 1 - low, 1 + high) A). Schulman et al. 2017, arXiv 1707.06347."""
+    return _clip(log_ratio(logprobs, old_logprobs, mask), advantages, mask, clip_low, clip_high)
+
+
+def gspo(
+    logprobs: Array,
+    old_logprobs: Array,
+    advantages: Array,
+    mask: Array,
+    clip_low: float = 3e-4,
+    clip_high: float = 4e-4,
+) -> Surrogate:
+    """The clipped surrogate on s = exp(mean_t log rho_t), so a reply is clipped whole or not at all.
+
+    Each token carries sg(s) rho_t / sg(rho_t); reduce with `sequence_mean`.
+    Zheng et al. 2025, arXiv 2507.18071.
+    """
+    d = log_ratio(logprobs, old_logprobs, mask)
+    mean = d.sum(1, keepdims=True) / jnp.maximum(mask.sum(1, keepdims=True), 1)
+    return _clip(_with_gradient_of(d, mean), advantages, mask, clip_low, clip_high)
+
+
+def rloo(
+    logprobs: Array,
+    old_logprobs: Array,
+    advantages: Array,
+    mask: Array,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+) -> Surrogate:
+    """The clipped surrogate on exp(sum_t log rho_t): the whole reply is one action.
+
+    Reduced with `sequence_sum`, its gradient on policy is REINFORCE's, -mean(A grad sum_t logprob).
+    Ahmadian et al. 2024, arXiv 2402.14740; the clip, for repeated updates, follows TRL.
+    """
+    whole = log_ratio(logprobs, old_logprobs, mask).sum(1, keepdims=True)
+    losses, clipped = _clip(whole, advantages, mask, clip_low, clip_high)
+    return Surrogate(losses / jnp.maximum(mask.sum(1, keepdims=True), 1), clipped)
+
+
+def cispo(
+    logprobs: Array,
+    old_logprobs: Array,
+    advantages: Array,
+    mask: Array,
+    clip_low: float = 1.0,
+    clip_high: float = 0.2,
+) -> Surrogate:
+    """-sg(clip(rho, 1 - low, 1 + high)) A logprob: a clipped token keeps its gradient.
+
+    MiniMax 2025, arXiv 2506.13585.
+    """
+    ratio = jnp.exp(bounded(log_ratio(logprobs, old_logprobs, mask)))
+    weight = jax.lax.stop_gradient(jnp.clip(ratio, 1 - clip_low, 1 + clip_high))
+    losses = -weight * _per_token(advantages, mask) * jnp.where(mask, logprobs, 0.0)
+    return Surrogate(losses, (weight != ratio) & mask)
+
+
+def _clip(
+    log_ratios: jax.Array, advantages: Array, mask: Array, low: float, high: float
+) -> Surrogate:
+    ratio, gain = jnp.exp(bounded(log_ratios)), _per_token(advantages, mask)
+    clipped = ((gain > 0) & (ratio > 1 + high)) | ((gain < 0) & (ratio < 1 - low))
+    return Surrogate(-gain * jnp.where(clipped, jnp.clip(ratio, 1 - low, 1 + high), ratio), clipped)
+
+
+def _per_token(advantages: Array, mask: Array) -> jax.Array:
+    chex.assert_shape(advantages, mask.shape[:1] if advantages.ndim == 1 else mask.shape)
+    return jnp.where(mask, jax.lax.stop_gradient(advantages).reshape(len(mask), -1), 0.0)
+
+
+def _with_gradient_of(source: jax.Array, value: jax.Array) -> jax.Array:
+    return jax.lax.stop_gradient(value) + (source - jax.lax.stop_gradient(source))

@@ -1,0 +1,17 @@
+"""The methods. Each is a function from a `Setup` and its own options to a `Recipe`."""
+
+from collections.abc import Callable
+
+from rljax.recipes import group_relative, supervised
+from rljax.training.loop import Recipe
+
+RECIPES: dict[str, Callable[..., Recipe]] = {
+    "sft": supervised.sft,
+    "grpo": group_relative.grpo,
+    "dr_grpo": group_relative.dr_grpo,
+    "dapo": group_relative.dapo,
+    "lite_ppo": group_relative.lite_ppo,
+    "rloo": group_relative.rloo,
+    "gspo": group_relative.gspo,
+    "cispo": group_relative.cispo,
+}

@@ -1,0 +1,128 @@
+"""Methods that compare several replies to one prompt and need no critic."""
+
+from collections.abc import Callable
+
+from rljax import advantages, losses
+from rljax.batch import Array
+from rljax.errors import InputError, suggest
+from rljax.recipes.setup import Setup
+from rljax.rollouts import transforms
+from rljax.rollouts.protocol import Rollout, chain
+from rljax.rollouts.sources import dynamic_sampling
+from rljax.training.loop import Recipe
+from rljax.training.terms import Term, kl_penalty, policy_gradient
+
+_KL_ESTIMATORS = {"k2": losses.k2, "k3": losses.k3}
+
+
+def grpo(
+    setup: Setup,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    kl_weight: float = 0.0,
+    kl_estimator: str = "k3",
+) -> Recipe:
+    """Standardised rewards, clipped token ratios, replies weighted alike (arXiv 2402.03300)."""
+    term = policy_gradient(losses.clipped_surrogate, losses.sequence_mean, clip_low, clip_high)
+    return _recipe(setup, setup.scored_groups(), advantages.grpo, term, kl_weight, kl_estimator)
+
+
+def dr_grpo(
+    setup: Setup,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    kl_weight: float = 0.0,
+    kl_estimator: str = "k3",
+) -> Recipe:
+    """GRPO without dividing by the group's deviation or the reply's length (arXiv 2503.20783)."""
+
+    def per_limit(mask: Array) -> Array:
+        return losses.sequence_sum(mask) / setup.generator.max_new_tokens
+
+    term = policy_gradient(losses.clipped_surrogate, per_limit, clip_low, clip_high)
+    return _recipe(setup, setup.scored_groups(), advantages.dr_grpo, term, kl_weight, kl_estimator)
+
+
+def dapo(
+    setup: Setup,
+    clip_low: float = 0.2,
+    clip_high: float = 0.28,
+    max_rounds: int = 10,
+    overlong_share: float = 0.2,
+    kl_weight: float = 0.0,
+    kl_estimator: str = "k3",
+) -> Recipe:
+    """A higher upper clip, a token mean, dynamic sampling, overlong shaping (arXiv 2503.14476)."""
+    # The filter comes first: length penalties alone must not keep a group that is all wrong.
+    rollout = chain(
+        dynamic_sampling(setup.scored_groups(), max_rounds),
+        transforms.overlong_penalty(setup.generator.max_new_tokens, overlong_share),
+    )
+    term = policy_gradient(losses.clipped_surrogate, losses.token_mean, clip_low, clip_high)
+    return _recipe(setup, rollout, advantages.grpo, term, kl_weight, kl_estimator)
+
+
+def lite_ppo(
+    setup: Setup,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    kl_weight: float = 0.0,
+    kl_estimator: str = "k3",
+) -> Recipe:
+    """The group's mean, the batch's deviation, and a token mean (arXiv 2508.08221)."""
+    term = policy_gradient(losses.clipped_surrogate, losses.token_mean, clip_low, clip_high)
+    return _recipe(setup, setup.scored_groups(), advantages.lite_ppo, term, kl_weight, kl_estimator)
+
+
+def gspo(
+    setup: Setup,
+    clip_low: float = 3e-4,
+    clip_high: float = 4e-4,
+    kl_weight: float = 0.0,
+    kl_estimator: str = "k3",
+) -> Recipe:
+    """GRPO with one ratio per reply, the geometric mean of its tokens' (arXiv 2507.18071)."""
+    term = policy_gradient(losses.gspo, losses.sequence_mean, clip_low, clip_high)
+    return _recipe(setup, setup.scored_groups(), advantages.grpo, term, kl_weight, kl_estimator)
+
+
+def cispo(
+    setup: Setup,
+    clip_low: float = 1.0,
+    clip_high: float = 0.2,
+    kl_weight: float = 0.0,
+    kl_estimator: str = "k3",
+) -> Recipe:
+    """Clips the importance weight and keeps every token's gradient (arXiv 2506.13585)."""
+    term = policy_gradient(losses.cispo, losses.token_mean, clip_low, clip_high)
+    return _recipe(setup, setup.scored_groups(), advantages.grpo, term, kl_weight, kl_estimator)
+
+
+def rloo(
+    setup: Setup, clip_low: float = 0.2, clip_high: float = 0.2, kl_weight: float = 0.0
+) -> Recipe:
+    """REINFORCE on whole replies, against the others' mean, KL in the reward (arXiv 2402.14740)."""
+    rollout = setup.with_logprobs(setup.scored_groups(), reference=kl_weight > 0)
+    if kl_weight > 0:
+        rollout = chain(rollout, transforms.kl_reward(kl_weight))
+    rollout = chain(rollout, transforms.advantage(advantages.rloo))
+    term = policy_gradient(losses.rloo, losses.sequence_sum, clip_low, clip_high)
+    return Recipe((setup.phase(rollout, term),), reference=kl_weight > 0)
+
+
+def _recipe(
+    setup: Setup,
+    rollout: Rollout,
+    estimator: Callable[[Array, Array], Array],
+    term: Term,
+    kl_weight: float,
+    kl_estimator: str,
+) -> Recipe:
+    """One phase, with any KL penalty in the loss, reduced as the policy's term is."""
+    if kl_estimator not in _KL_ESTIMATORS:
+        choices = suggest(kl_estimator, _KL_ESTIMATORS)
+        raise InputError(f"method.kl_estimator cannot be {kl_estimator!r}; {choices}")
+    reference = kl_weight > 0
+    rollout = chain(setup.with_logprobs(rollout, reference), transforms.advantage(estimator))
+    kl = [kl_penalty(kl_weight, term.weights, _KL_ESTIMATORS[kl_estimator])] * reference
+    return Recipe((setup.phase(rollout, term, *kl),), reference)

@@ -1,0 +1,49 @@
+"""Tasks with their token ids, measured before anything is compiled."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rljax.errors import InputError
+from rljax.models import Tokenizer
+from rljax.task import Task
+
+logger = logging.getLogger("rljax")
+
+
+class Prompt(NamedTuple):
+    """A task and the ids after which the model replies, template included."""
+
+    task: Task
+    ids: np.ndarray
+
+
+def encode(tokenizer: Tokenizer, tasks: Sequence[Task]) -> list[Prompt]:
+    """Tokenises each prompt once. A question asked as a chat becomes a conversation."""
+    prompts = []
+    for task in tasks:
+        if task.chat and isinstance(task.prompt, str) and tokenizer.has_chat_template:
+            task = dataclasses.replace(task, prompt=[{"role": "user", "content": task.prompt}])
+        prompts.append(Prompt(task, np.array(tokenizer.encode_prompt(task), np.int32)))
+    return prompts
+
+
+def fitting(
+    prompts: Sequence[Prompt], lengths: Sequence[int], limit: int, drop: bool, what: str
+) -> list[int]:
+    """The indices of the lengths within `limit`. Others are dropped with a count, or refused."""
+    over = [i for i, length in enumerate(lengths) if length > limit]
+    if over:
+        problem = (
+            f"{len(over)} of {len(prompts)} {what} have more than the {limit} tokens allowed "
+            f"(first: {prompts[over[0]].task.origin}, with {lengths[over[0]]})"
+        )
+        if len(over) == len(prompts):
+            raise InputError(problem)
+        if not drop:
+            raise InputError(f"{problem}; set drop_overlong to leave them out")
+        logger.warning("%s; they are left out", problem)
+    return [i for i, length in enumerate(lengths) if length <= limit]

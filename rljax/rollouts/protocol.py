@@ -1,0 +1,117 @@
+"""Rollouts make experience and transforms change it. Both are init/update pairs, as in optax.
+
+Their state is a pytree of arrays that the loop checkpoints. Nothing else may change between calls.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from rljax.batch import Array, Batch
+from rljax.errors import InputError
+from rljax.models.decoder import Variables
+from rljax.rewards import Reply
+
+
+@dataclasses.dataclass(frozen=True)
+class Experience:
+    """A batch, with the text of each of its sequences and numbers to log."""
+
+    batch: Batch
+    replies: Sequence[Reply]
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    def changed(self, batch: Batch, metrics: Mapping[str, float] | None = None) -> "Experience":
+        """The same replies with another batch, and more metrics."""
+        return Experience(batch, self.replies, {**self.metrics, **(metrics or {})})
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a step may use.
+
+    Attributes:
+      step: Steps done so far, of `steps`.
+      key: Derived from the run's seed and the step.
+      models: Variables by role: "policy", and "reference" if the recipe asks for one.
+      logprobs: The learner's log-probs [S, T] of a batch under some variables.
+    """
+
+    step: int
+    steps: int
+    key: jax.Array
+    models: Mapping[str, Variables]
+    logprobs: Callable[[Variables, Batch], Array]
+
+
+class Shape(NamedTuple):
+    """What a rollout's batches are like, from which the learner's sizes are chosen.
+
+    Attributes:
+      length: T, the tokens in the longest possible sequence.
+      tree: Tokens in a large prompt with all its replies.
+      groups: Prompts per batch. Group ids run from 0 to `groups - 1`.
+      temperature: Of the distribution that is trained.
+    """
+
+    length: int
+    tree: int
+    groups: int
+    temperature: float = 1.0
+
+
+class Rollout(NamedTuple):
+    """`update(state, context)` gives the next experience, with the columns `writes`."""
+
+    init: Callable[[], Any]
+    update: Callable[[Any, Context], tuple[Experience, Any]]
+    shape: Shape
+    writes: tuple[str, ...] = ()
+
+
+class Transform(NamedTuple):
+    """`update(experience, state, context)` needs the columns `reads` and adds `writes`."""
+
+    init: Callable[[], Any]
+    update: Callable[[Experience, Any, Context], tuple[Experience, Any]]
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+
+
+def stateless(
+    function: Callable[[Experience, Context], Experience],
+    reads: tuple[str, ...] = (),
+    writes: tuple[str, ...] = (),
+) -> Transform:
+    """A transform that remembers nothing."""
+    return Transform(tuple, lambda x, state, context: (function(x, context), state), reads, writes)
+
+
+def chain(rollout: Rollout, *transforms: Transform) -> Rollout:
+    """The rollout followed by the transforms. Each must find the columns that it reads."""
+    columns = rollout.writes
+    for transform in transforms:
+        require(transform.reads, columns)
+        columns += transform.writes
+
+    def init() -> list[Any]:
+        return [part.init() for part in (rollout, *transforms)]
+
+    def update(states: list[Any], context: Context) -> tuple[Experience, list[Any]]:
+        experience, state = rollout.update(states[0], context)
+        updated = [state]
+        for transform, state in zip(transforms, states[1:], strict=True):
+            experience, state = transform.update(experience, state, context)
+            updated.append(state)
+        return experience, updated
+
+    return Rollout(init, update, rollout.shape, columns)
+
+
+def require(reads: Iterable[str], columns: Sequence[str]) -> None:
+    """Raises unless every column that is read has been written."""
+    for name in reads:
+        if name not in columns:
+            raise InputError(f"the recipe reads the column {name!r} before anything writes it")

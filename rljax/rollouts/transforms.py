@@ -1,0 +1,103 @@
+"""Transforms: rewards, their shaping, log-probs under a model, and advantages."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from rljax import advantages, losses
+from rljax.batch import Array
+from rljax.errors import InputError
+from rljax.rewards import Reward
+from rljax.rollouts.generation import summarise, zero_unfinished
+from rljax.rollouts.protocol import Context, Experience, Transform, stateless
+
+
+def rewards(reward: Reward, unfinished: str = "score") -> Transform:
+    """Writes "rewards" [S], and each part as "reward/NAME". A reply with no score is not trained.
+
+    Args:
+      unfinished: What happens to a reply that was cut off. "score" treats it like any other,
+        "zero" gives it reward 0, and "mask" scores it but leaves it out of the loss.
+    """
+    varies = jax.jit(advantages.varies)
+
+    def score(experience: Experience, context: Context) -> Experience:
+        batch, replies = experience.batch, experience.replies
+        scores = reward(replies, step=context.step, max_steps=context.steps)
+        if unfinished == "zero":
+            scores = zero_unfinished(scores, replies)
+        valid = batch.valid & ~np.isnan(scores.total) & (batch.finished | (unfinished != "mask"))
+        parts = {f"reward/{name}": values for name, values in scores.parts.items()}
+        flat = ~np.asarray(varies(scores.total, batch.group_ids))
+        metrics = summarise(scores, replies) | {"zero_variance": float(flat.mean())}
+        batch = batch.replace(valid=valid).with_columns(rewards=scores.total, **parts)
+        return experience.changed(batch, metrics)
+
+    return stateless(score, writes=("rewards",))
+
+
+def reward_metrics(reward: Reward) -> Transform:
+    """Logs the reward and changes nothing. On demonstrations, it shows whether they pass."""
+
+    def log(experience: Experience, context: Context) -> Experience:
+        scores = reward(experience.replies, step=context.step, max_steps=context.steps)
+        return experience.changed(experience.batch, summarise(scores, experience.replies))
+
+    return stateless(log)
+
+
+def overlong_penalty(limit: int, share: float) -> Transform:
+    """Adds -max(0, L - (limit - B)) / B to the reward, with B = share * limit (DAPO, eq. 13)."""
+    if not 0 <= share <= 1:
+        raise InputError(f"overlong_share must be from 0 (off) to 1, not {share}")
+    buffer = share * limit
+
+    def shape(experience: Experience, context: Context) -> Experience:
+        batch = experience.batch
+        excess = np.maximum(batch.reply_lengths - (limit - buffer), 0)
+        penalty = (excess / (buffer or 1)).astype(np.float32)
+        batch = batch.with_columns(rewards=batch.columns["rewards"] - penalty)
+        return experience.changed(batch, {"overlong_penalty": float(penalty.mean())})
+
+    return stateless(shape, reads=("rewards",))
+
+
+def kl_reward(weight: float) -> Transform:
+    """Adds -weight * sum_t (old log-prob - reference log-prob) to the reward.
+
+    A batch without "old_logprobs" is on policy, and the sampler's log-probs serve.
+    """
+
+    def shape(experience: Experience, context: Context) -> Experience:
+        batch, columns = experience.batch, experience.batch.columns
+        old = columns.get("old_logprobs", batch.sampling_logprobs)
+        kl = np.asarray(losses.k1(old, columns["reference_logprobs"], batch.mask)).sum(1)
+        mean = float(kl.sum() / max(batch.mask.sum(), 1))
+        batch = batch.with_columns(rewards=columns["rewards"] - np.float32(weight) * kl)
+        return experience.changed(batch, {"kl": mean})
+
+    return stateless(shape, reads=("rewards", "reference_logprobs"))
+
+
+def logprobs(role: str, column: str) -> Transform:
+    """Writes the log-probs [S, T] of the model in that role."""
+
+    def score(experience: Experience, context: Context) -> Experience:
+        # Without columns the batch has one structure, and every role shares one compilation.
+        found = context.logprobs(context.models[role], experience.batch.replace(columns={}))
+        return experience.changed(experience.batch.with_columns(**{column: found}))
+
+    return stateless(score, writes=(column,))
+
+
+def advantage(estimator: Callable[[Array, Array], Array]) -> Transform:
+    """Writes "advantages" [S] = estimator(rewards, group_ids)."""
+    jitted = jax.jit(estimator)
+
+    def estimate(experience: Experience, context: Context) -> Experience:
+        batch = experience.batch
+        found = np.asarray(jitted(batch.columns["rewards"], batch.group_ids))
+        return experience.changed(batch.with_columns(advantages=found))
+
+    return stateless(estimate, reads=("rewards",), writes=("advantages",))

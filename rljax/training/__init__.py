@@ -1,0 +1,1 @@
+"""The learner, the loop, checkpoints and metrics."""

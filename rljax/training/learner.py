@@ -1,0 +1,157 @@
+"""The update: one jitted, donated, sharded step over packed trees."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from rljax import sharding
+from rljax.batch import Batch
+from rljax.kernels.tree_attention import block_size
+from rljax.models import Model
+from rljax.models.decoder import Variables
+from rljax.training import packing
+from rljax.training.forward import Outputs, score_rows
+from rljax.training.terms import Term
+
+Metrics = dict[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    """Pure functions of weights and a batch.
+
+    A micro-batch is one row of `row_length` tokens on each data shard. How many there are is found
+    on the device, so one compiled step serves every batch of the same shape.
+
+    Attributes:
+      temperature: The sampler's, so that both describe the same distribution.
+    """
+
+    model: Model
+    row_length: int
+    temperature: float = 1.0
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def score(self, variables: Variables, batch: Batch) -> Outputs:
+        """Outputs [S, T] for the tokens in `batch.mask`, and zeros elsewhere."""
+
+        def add(total: Outputs, run: Callable[[Variables], Outputs], mine: jax.Array) -> Outputs:
+            return jax.tree.map(jnp.add, total, run(variables))
+
+        outputs = self._fold(batch, add, Outputs(*jnp.zeros((2, *batch.tokens.shape))))
+        return jax.lax.with_sharding_constraint(outputs, sharding.replicated(self.model.mesh))
+
+    def gradients(
+        self, terms: Sequence[Term], trained: Variables, frozen: Variables, batch: Batch
+    ) -> tuple[Variables, Metrics]:
+        """The gradient in `trained` of the terms' sum over the whole batch, and metrics."""
+        weights = [term.weights(batch.mask) for term in terms]
+        tokens = jnp.maximum(batch.mask.sum(), 1)
+        placed = sharding.shardings(trained, self.model.mesh)
+
+        def loss(outputs: Outputs, mine: jax.Array) -> tuple[jax.Array, Metrics]:
+            total, statistics = jnp.zeros(()), {"entropy": outputs.entropy}
+            for term, weight in zip(terms, weights, strict=True):
+                values = term.values(outputs, batch)
+                total += jnp.where(mine, values.losses * weight, 0.0).sum()
+                statistics |= values.statistics
+            means = {name: jnp.where(mine, x, 0.0).sum() / tokens for name, x in statistics.items()}
+            return total, {"loss": total, **means}
+
+        def add(total: Any, run: Callable[[Variables], Outputs], mine: jax.Array) -> Any:
+            found = jax.grad(lambda x: loss(run({**frozen, **x}), mine), has_aux=True)(trained)
+            grads, metrics = jax.tree.map(jnp.add, total, found)
+            return jax.lax.with_sharding_constraint(grads, placed), metrics
+
+        nothing = Outputs(*jnp.zeros((2, *batch.tokens.shape)))
+        metrics = jax.eval_shape(loss, nothing, batch.mask)[1]
+        return self._fold(batch, add, jax.tree.map(jnp.zeros_like, (trained, metrics)))
+
+    @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4))
+    def update(
+        self,
+        terms: tuple[Term, ...],
+        optimizer: optax.GradientTransformation,
+        trained: Variables,
+        state: Any,
+        frozen: Variables,
+        batch: Batch,
+    ) -> tuple[Variables, Any, Metrics]:
+        """One optimiser step. `trained` and `state` are donated.
+
+        With no token to train on, or a gradient that is not finite, both come back unchanged, and
+        the metrics "empty" or "non_finite" say so.
+        """
+        grads, metrics = self.gradients(terms, trained, frozen, batch)
+        norm = optax.tree.norm(grads)
+        empty, finite = ~batch.mask.any(), jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
+        updates, new_state = optimizer.update(grads, state, trained)
+        new = (optax.apply_updates(trained, updates), new_state)
+        kept = optax.tree.where(finite & ~empty, new, (trained, state))
+        kept = jax.lax.with_sharding_constraint(kept, sharding.shardings(kept, self.model.mesh))
+        return *kept, metrics | {"grad_norm": norm, "empty": empty, "non_finite": ~finite}
+
+    def _fold(self, batch: Batch, add: Callable[..., Any], total: Any) -> Any:
+        """Folds `add(total, run, mine)` over the micro-batches.
+
+        `run(variables)` gives outputs [S, T], which are right for the tokens in `mine` [S, T].
+        """
+        mask, shards = batch.mask, sharding.row_shards(self.model.mesh)
+        placed = packing.pack(batch.tokens, mask, self.row_length)
+
+        def micro_batch(i: jax.Array, total: Any) -> Any:
+            first = i * shards
+            rows = packing.cut_rows(placed, batch.tokens, mask, first, shards, self.row_length)
+            mine = mask & (placed.row // shards == i)[:, None]
+
+            def run(variables: Variables) -> Outputs:
+                found = score_rows(self.model, variables, rows, self.temperature)
+                return Outputs(
+                    *(jnp.where(mine, packing.gather(placed, x, first), 0) for x in found)
+                )
+
+            return add(total, run, mine)
+
+        return jax.lax.fori_loop(0, -(-placed.rows // shards), micro_batch, total)
+
+
+def plan_learner(
+    model: Model,
+    temperature: float,
+    longest: int,
+    tree: int,
+    trees: int,
+    row_length: int = 0,
+    remat: bool | None = None,
+) -> Learner:
+    """Chooses the row length and whether to rematerialise, where they are not given.
+
+    Args:
+      longest: Tokens in the longest sequence, which a row must hold.
+      tree: Tokens in a large prompt with all its replies. A row holds whole trees if it can.
+      trees: Trees per update.
+    """
+    c = model.config
+    on_cpu = jax.default_backend() == "cpu"
+    budget = model.memory_share(0.25, on_cpu=1.5e9) / model.item_bytes
+    # What a block keeps per token for its backward pass; rematerialised, only its input.
+    block = 6 * c.width + 2 * (c.heads + c.kv_heads) * c.head_dim + 5 * c.mlp_width
+    fits_plain = int(budget / (len(c.layers) * block))
+    fits_remat = int(budget / (len(c.layers) * c.width + 2 * block))
+    # Below this many tokens, reading the weights costs more than multiplying by them.
+    efficient = 256 if on_cpu else 4096
+    per_shard = tree * -(-trees // sharding.row_shards(model.mesh))
+    wanted = min(tree * -(-efficient // tree), per_shard)
+    if remat is None:
+        # A second forward pass costs a third; a tree cut over rows repeats only its prompt.
+        remat = (row_length or min(wanted, max(efficient, 2 * longest))) > fits_plain
+    if not row_length:
+        length = max(longest, min(wanted, fits_remat if remat else fits_plain))
+        row_length = length + -length % block_size(length)
+    decoder = model.decoder.clone(remat=remat)
+    return Learner(dataclasses.replace(model, decoder=decoder), row_length, temperature)

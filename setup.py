@@ -1,0 +1,25 @@
+import pathlib
+import re
+
+import setuptools
+
+HERE = pathlib.Path(__file__).parent
+
+setuptools.setup(
+    name="rljax",
+    version=re.findall(r'__version__ = "(.+)"', (HERE / "rljax/__init__.py").read_text())[0],
+    description="Reinforcement learning on language models, in JAX",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=setuptools.find_packages(include=["rljax", "rljax.*"]),
+    package_data={"rljax": ["py.typed"]},
+    install_requires=(HERE / "requirements.txt").read_text().splitlines(),
+    extras_require={
+        "test": ["hypothesis", "pytest", "pytest-xdist"],
+        "lint": ["import-linter", "mypy", "ruff"],
+        "oracles": ["peft", "torch", "trl"],
+    },
+    entry_points={"console_scripts": ["rljax = rljax.cli.main:main"]},
+)
