@@ -61,7 +61,7 @@ def load_prompts(
     positions = info.config.max_positions
     if new_tokens >= positions:
         raise InputError(
-            f"{new_tokens} new tokens leave no room for a prompt in the model's {positions} positions"
+            f"{new_tokens} new tokens leave a prompt no room in the model's {positions} positions"
         )
     room = positions - new_tokens
     why = "max_prompt_tokens" if 0 < most < room else f"{positions} positions, {new_tokens} new"

@@ -7,11 +7,10 @@ from rljax.configs import _base
 
 def get_config() -> ConfigDict:
     config = _base.get_config("grpo")
-    config.rollout.max_new_tokens = 24
     config.rollout.unfinished = "zero"
-    config.steps = 50
-    config.eval_every = 25
-    config.checkpoint_every = 25
+    config.steps = 40
+    config.eval_every = 20
+    config.checkpoint_every = 20
     # Nine in ten untrained replies finish within this, which shows how much is only brevity.
-    config.eval.long_max_new_tokens = 160
+    config.eval.long_max_new_tokens = 224
     return config

@@ -1,4 +1,4 @@
-"""95% intervals over questions. Samples of one question are not independent, so they are averaged."""
+"""95% intervals over questions. One question's samples are not independent, so they count once."""
 
 from typing import NamedTuple
 

@@ -1,8 +1,8 @@
 """Blockwise attention over one row of trees laid out depth first.
 
-Token i sees token j when j <= i < end[j] and, in a window, pos[i] - pos[j] < window. One loop visits
-only the pairs of blocks that this leaves anything in. The backward pass computes the scores again,
-as in FlashAttention (Dao et al. 2022, arXiv 2205.14135), so memory is linear in the row's length.
+Token i sees token j when j <= i < end[j] and, in a window, pos[i] - pos[j] < window. One loop
+visits only the pairs of blocks that this leaves anything in. The backward pass computes the scores
+again, as in FlashAttention (Dao et al. 2022, arXiv 2205.14135), so memory is linear in the length.
 """
 
 import functools

@@ -1,8 +1,8 @@
 """Policy-gradient objectives, to be minimised.
 
 Each takes `logprobs`, `old_logprobs` and `mask` [S, T] and `advantages` [S] or [S, T], and returns
-per-token losses [S, T] and which tokens were clipped [S, T]. Only `logprobs` gets a gradient. Below,
-rho = exp(logprobs - old_logprobs) and sg stops the gradient.
+per-token losses [S, T] and which tokens were clipped [S, T]. Only `logprobs` gets a gradient.
+Below, rho = exp(logprobs - old_logprobs) and sg stops the gradient.
 """
 
 from typing import NamedTuple
@@ -42,7 +42,7 @@ def gspo(
     clip_low: float = 3e-4,
     clip_high: float = 4e-4,
 ) -> Surrogate:
-    """The clipped surrogate on s = exp(mean_t log rho_t), so a reply is clipped whole or not at all.
+    """The surrogate on s = exp(mean_t log rho_t), which clips a reply whole or not at all.
 
     Each token carries sg(s) rho_t / sg(rho_t); reduce with `sequence_mean`.
     Zheng et al. 2025, arXiv 2507.18071.

@@ -58,7 +58,7 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         init = nn.initializers.normal(self.init_std)
-        y = x @ _param(self, "kernel", init, x.shape[-1], self.features).astype(x.dtype)
+        y = _matmul(x, _param(self, "kernel", init, x.shape[-1], self.features).astype(x.dtype))
         if self.has_variable("lora", "a"):
             a: jax.Array = self.get_variable("lora", "a")
             b: jax.Array = self.get_variable("lora", "b")
@@ -209,6 +209,20 @@ def _param(module: nn.Module, name: str, init: Callable[..., jax.Array], *shape:
     if module.has_variable("params", name):
         return module.get_variable("params", name)
     return module.param(name, init, shape)
+
+
+@jax.custom_vjp
+def _matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return x @ kernel
+
+
+def _matmul_backward(saved: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, ...]:
+    # JAX's own rule forms (d_y^T x)^T, which on a CPU costs two large transposes per product.
+    x, kernel = saved
+    return jnp.einsum("bto,io->bti", d_y, kernel), jnp.tensordot(x, d_y, ((0, 1), (0, 1)))
+
+
+_matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
 
 
 def _causal(config: DecoderConfig) -> Attend:

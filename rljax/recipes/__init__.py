@@ -3,7 +3,13 @@
 from collections.abc import Callable
 
 from rljax.recipes import group_relative, supervised
+from rljax.recipes.setup import Setup
+from rljax.rollouts.protocol import chain
+from rljax.rollouts.transforms import advantage
 from rljax.training.loop import Recipe
+from rljax.training.terms import policy_gradient
+
+__all__ = ["Recipe", "Setup", "advantage", "chain", "policy_gradient"]
 
 RECIPES: dict[str, Callable[..., Recipe]] = {
     "sft": supervised.sft,

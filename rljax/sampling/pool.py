@@ -5,7 +5,6 @@ have in common. A page that no branch uses stays cached until its room is needed
 """
 
 import dataclasses
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -43,7 +42,7 @@ class Pool:
         self._unused: dict[Page, None] = {}  # Leaves without users, oldest first.
 
     def find(self, path: Tokens) -> list[Page]:
-        """The cached pages along `path`. The last one ends it only if it can predict what follows."""
+        """The cached pages along `path`. The one that ends it must have its hidden state."""
         found, page = [], self.root
         for start in range(0, len(path), self.size):
             child = page.children.get(path[start : start + self.size])
@@ -58,7 +57,8 @@ class Pool:
         best = (parent, 0)
         for child in parent.children.values():
             if child.ready and child.tokens[0] == tokens[0]:
-                shared = len(os.path.commonprefix([child.tokens, tokens]))
+                same = [a == b for a, b in zip(child.tokens, tokens, strict=False)]
+                shared = [*same, False].index(False)
                 best = (child, shared) if shared > best[1] else best
         return best
 
@@ -75,7 +75,7 @@ class Pool:
         return [self.free.pop() for _ in range(count)] if len(self.free) >= count else None
 
     def add(self, parent: Page, tokens: Tokens, number: int) -> Page:
-        """Enters a page under `parent`. Lookups find it in place of an older one of the same text."""
+        """Enters a page under `parent`. It hides any older one of the same text."""
         page = parent.children[tokens] = Page(number, tokens, parent)
         self.hold(parent)
         self._unused[page] = None

@@ -148,7 +148,6 @@ class Session:
             _Shard(Pool(sampler.pages, sampler.page_size), [None] * sampler.slots)
             for _ in range(sharding.row_shards(model.mesh))
         ]
-        self.prefilled_tokens = 0
 
     def generate(
         self,
@@ -220,7 +219,6 @@ class Session:
         page = pool.add(parent, tokens, number)
         page.ready = False
         shard.pieces.append(_Piece(page, start + shared, [p.number for p in before] + [number]))
-        self.prefilled_tokens += len(tokens) - shared
         return page
 
     def _prepare(self) -> None:

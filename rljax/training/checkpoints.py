@@ -11,6 +11,7 @@ import orbax.checkpoint as ocp
 
 from rljax.errors import InputError
 from rljax.training.loop import State
+from rljax.training.memory import release_host_memory
 
 FORMAT_VERSION = 1
 
@@ -35,6 +36,7 @@ def save(folder: pathlib.Path, state: State, keep: int) -> None:
     options = ocp.CheckpointManagerOptions(
         max_to_keep=keep, enable_async_checkpointing=False, cleanup_tmp_directories=True
     )
+    release_host_memory()
     items = {
         "header": ocp.args.JsonSave({"format_version": FORMAT_VERSION}),
         "trained": ocp.args.PyTreeSave(dict(state.trained)),
@@ -43,6 +45,7 @@ def save(folder: pathlib.Path, state: State, keep: int) -> None:
         items["phases"] = ocp.args.PyTreeSave(_by_path(state.phases))
     with ocp.CheckpointManager(folder, options=options) as manager:
         manager.save(state.step, args=ocp.args.Composite(**items), force=True)
+    release_host_memory()
 
 
 def restore(folder: pathlib.Path, step: int, like: State) -> State:

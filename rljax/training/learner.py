@@ -146,7 +146,7 @@ def plan_learner(
     # Below this many tokens, reading the weights costs more than multiplying by them.
     efficient = 256 if on_cpu else 4096
     per_shard = tree * -(-trees // sharding.row_shards(model.mesh))
-    wanted = min(tree * -(-efficient // tree), per_shard)
+    wanted = min(max(tree, efficient), per_shard)
     if remat is None:
         # A second forward pass costs a third; a tree cut over rows repeats only its prompt.
         remat = (row_length or min(wanted, max(efficient, 2 * longest))) > fits_plain

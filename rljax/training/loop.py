@@ -17,6 +17,7 @@ from rljax.errors import InputError
 from rljax.models.decoder import Variables
 from rljax.rollouts.protocol import Context, Experience, Rollout, require
 from rljax.training.learner import Learner
+from rljax.training.memory import release_host_memory
 from rljax.training.terms import Term
 
 logger = logging.getLogger("rljax")
@@ -119,6 +120,7 @@ class Loop:
             prefix = f"phase{i + 1}/" if i else ""
             metrics |= {prefix + name: value for name, value in found.items()}
             experiences.append(experience)
+        release_host_memory()
         metrics["step_seconds"] = time.perf_counter() - start
         return state._replace(step=state.step + 1), metrics, experiences
 
@@ -128,6 +130,7 @@ class Loop:
         drawn, trained = time.perf_counter(), state.trained
         results = collections.defaultdict(list)
         for batch in _minibatches(experience.batch, phase):
+            release_host_memory()
             trained, own["optimizer"], found = self.learners[i].update(
                 phase.terms, phase.optimizer, trained, own["optimizer"], self.frozen, batch
             )

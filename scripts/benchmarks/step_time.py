@@ -2,8 +2,8 @@
 
     python scripts/benchmarks/step_time.py --data=gsm8k/train.jsonl
 
-Both get the same model, prompts, sample counts, token limit and float32 precision, and a reward that
-varies within every group. A step is sampling, reward and update. The first step is warm-up.
+Both get the same model, prompts, sample counts, token limit and float32 precision, and a reward
+that varies within every group. A step is sampling, reward and update. The first step is warm-up.
 """
 
 import itertools

@@ -1,0 +1,139 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from rljax import losses, models
+from rljax.training import terms
+from rljax.training.forward import Outputs
+from rljax.training.learner import Learner, plan_learner
+from tests import support
+from tests.support import assert_close, assert_equal
+
+TEMPERATURE = 0.7
+# Every reduction at once, and a term on the entropy, so that one compilation checks them all.
+TERMS = (
+    terms.policy_gradient(losses.clipped_surrogate, losses.token_mean, 0.2, 0.2),
+    terms.policy_gradient(losses.gspo, losses.sequence_mean, 0.2, 0.2),
+    terms.policy_gradient(losses.rloo, losses.sequence_sum, 0.2, 0.2),
+    terms.kl_penalty(0.1, losses.sequence_mean),
+    terms.Term(lambda outputs, batch: terms.Values(outputs.entropy, {}), losses.token_mean),
+)
+ADAMW = optax.adamw(1e-2, weight_decay=0.1)
+
+
+def batch_for(family, seed):
+    model, variables = support.model(family)
+    batch = support.random_trees(seed).replace(valid=np.arange(12) != 3)
+    logprobs = np.asarray(support.plain_outputs(model, variables, batch.tokens, TEMPERATURE)[0])
+    old, reference = logprobs + np.random.default_rng(seed).normal(0, 0.1, (2, 12, 24)).astype("f")
+    return batch.with_columns(old_logprobs=old, reference_logprobs=reference)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def plain(model, trained, frozen, batch):
+    def loss(x):
+        outputs = Outputs(*support.plain_outputs(model, frozen | x, batch.tokens, TEMPERATURE))
+        return sum((t.values(outputs, batch).losses * t.weights(batch.mask)).sum() for t in TERMS)
+
+    return jax.value_and_grad(loss)(trained)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def packed(learner, trained, frozen, batch):
+    grads, metrics = learner.gradients(TERMS, trained, frozen, batch)
+    return metrics["loss"], grads
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh", "row_length", "remat"),
+    [
+        ("gemma2", (1, 1, 1), 24, False),
+        ("gemma2", (1, 1, 1), 72, True),
+        ("gemma2", (1, 1, 1), 256, False),
+        ("gemma2", (8, 1, 1), 24, False),
+        ("gemma2", (2, 2, 2), 24, True),
+        ("gemma2", (1, 2, 4), 40, False),
+        ("llama", (1, 8, 1), 32, False),
+        ("gpt2", (2, 1, 4), 32, False),
+        ("mistral", (1, 1, 1), 50, False),
+    ],
+)
+def test_packed_trees_give_the_loss_and_gradients_of_padded_sequences(
+    family, mesh, row_length, remat
+):
+    model, variables = support.model(family, mesh)
+    model = dataclasses.replace(model, decoder=model.decoder.clone(remat=remat))
+    learner = Learner(model, row_length, TEMPERATURE)
+    for seed in range(4):
+        batch = batch_for(family, seed)
+        found = packed(learner, support.placed(variables, model), {}, batch)
+        assert_close(found, plain(support.model(family)[0], variables, {}, batch), 2e-4)
+
+
+def test_row_order_and_the_padding_id_change_nothing():
+    model, variables = support.model("gemma2")
+    learner, batch = Learner(model, 24, TEMPERATURE), batch_for("gemma2", 0)
+    variables = support.placed(variables, model)
+    expected = packed(learner, variables, {}, batch)
+    repadded = batch.replace(tokens=np.where(batch.authors > 0, batch.tokens, batch.tokens[0, 0]))
+    assert_equal(packed(learner, variables, {}, repadded), expected)
+    order = np.random.default_rng(0).permutation(12)
+    assert_close(packed(learner, variables, {}, jax.tree.map(lambda x: x[order], batch)), expected)
+
+
+def test_adapter_gradients_equal_those_through_merged_weights():
+    model, variables = support.model()
+    lora = models.init_lora(variables["params"], 2, ["q", "down"], 0)
+    lora = jax.tree.map(lambda x: x + np.float32(0.03), lora)
+    adapted = dataclasses.replace(model, decoder=model.decoder.clone(lora_scale=3.0))
+    batch = batch_for("llama", 0)
+    loss, grads = packed(Learner(adapted, 48, TEMPERATURE), {"lora": lora}, variables, batch)
+    merged = {"params": models.merge_lora(variables["params"], lora, 3.0)}
+    expected_loss, whole = plain(model, merged, {}, batch)
+    adapter, d_kernel = lora["layer_0"]["q"], whole["params"]["layer_0"]["q"]["kernel"]
+    expected = {"a": 3 * d_kernel @ adapter["b"].T, "b": 3 * adapter["a"].T @ d_kernel}
+    assert_close((loss, grads["lora"]["layer_0"]["q"]), (expected_loss, expected), 2e-4)
+
+
+@pytest.mark.parametrize("fault", ["empty", "non_finite"])
+def test_an_update_without_tokens_or_with_nan_changes_neither_weights_nor_moments(fault):
+    model, variables = support.model()
+    learner, batch = Learner(model, 48, TEMPERATURE), batch_for("llama", 0)
+    start = support.placed((variables, ADAMW.init(variables)), model)
+    *state, metrics = learner.update(TERMS, ADAMW, *start, {}, batch)
+    assert jax.tree.leaves(start)[0].is_deleted() and not metrics[fault]
+    before = jax.tree.map(np.array, state)
+    assert (before[0]["params"]["embedding"] != variables["params"]["embedding"]).any()
+    if fault == "empty":
+        batch = batch.replace(valid=batch.valid & False)
+    else:
+        batch = batch.with_columns(advantages=batch.columns["advantages"] * np.nan)
+    *state, metrics = learner.update(TERMS, ADAMW, *state, {}, batch)
+    assert metrics[fault]
+    assert_equal(state, before)
+    assert fault == "non_finite" or np.isfinite(jax.tree.leaves(metrics)).all()
+
+
+def test_tiny_updates_add_up_under_bfloat16_compute():
+    model, variables = support.model(dtype=jnp.bfloat16)
+    variables["params"]["final_norm"]["scale"][:] = 1.0
+    learner, batch, adam = Learner(model, 256), support.random_trees(0), optax.adam(1e-6)
+    nll = (terms.likelihood(losses.token_mean),)
+    state = support.placed((variables, adam.init(variables)), model)
+    for _ in range(100):
+        *state, _ = learner.update(nll, adam, *state, {}, batch)
+    assert {str(x.dtype) for x in jax.tree.leaves(state)} == {"float32", "int32"}
+    assert np.median(abs(state[0]["params"]["final_norm"]["scale"] - 1)) > 5e-5
+
+
+def test_rows_hold_a_whole_tree_until_memory_runs_out():
+    model = support.model()[0]
+    small = plan_learner(model, 1.0, longest=100, tree=600, trees=4)
+    assert 600 <= small.row_length < 700 and not small.model.decoder.remat
+    huge = plan_learner(model, 1.0, longest=10**6, tree=10**8, trees=4)
+    assert 10**6 <= huge.row_length < 10**7 and huge.model.decoder.remat
