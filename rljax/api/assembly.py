@@ -15,7 +15,7 @@ from rljax.api import loading
 from rljax.api.config import Config, resolve
 from rljax.errors import InputError
 from rljax.recipes.setup import Setup
-from rljax.rollouts.generation import Generator, stop_strings
+from rljax.rollouts.generation import Generator
 from rljax.sampling import Sampler, Sampling
 from rljax.task import Task
 from rljax.training import optimizer
@@ -60,6 +60,7 @@ def assemble(
     info, read_params = open_model(config.model.name, config.model.tokenizer)
     lora_scale = config.lora.alpha / (config.lora.rank or 1)
     model = loading.make_model(info, mesh, config.model.dtype, lora_scale)
+    model = dataclasses.replace(model, trains_all=config.lora.rank == 0)
 
     limits = {"eval": evaluation.max_new_tokens or rollout.max_new_tokens}
     if evaluation.long_max_new_tokens > limits["eval"]:
@@ -83,15 +84,15 @@ def assemble(
         group=rollout.samples,
         typical_length=int(max(np.mean(lengths), np.mean(held_out_lengths))),
         stop_ids=info.tokenizer.stop_ids,
-        has_stop=stop_strings(info.tokenizer, rollout.stop),
     )
     generator = Generator(
-        sampler, info.tokenizer, sampling, rollout.samples, rollout.max_new_tokens
+        sampler, info.tokenizer, sampling, rollout.samples, rollout.max_new_tokens, rollout.stop
     )
     if evaluation.temperature is not None:
         sampling = dataclasses.replace(sampling, temperature=evaluation.temperature)
+    samples = evaluation.samples or rollout.samples
     evaluators = {
-        name: Generator(sampler, info.tokenizer, sampling, evaluation.samples or rollout.samples, n)
+        name: dataclasses.replace(generator, sampling=sampling, samples=samples, max_new_tokens=n)
         for name, n in limits.items()
     }
 

@@ -1,5 +1,6 @@
 """Loads configs, and checks every key before anything runs."""
 
+import ast
 import importlib
 import inspect
 import json
@@ -38,8 +39,6 @@ _NEEDS = {
     "lora.targets": "lora.rank",
     "method.kl_estimator": "method.kl_weight",
     "data.eval": "eval.limit",
-    "eval.temperature": "eval.limit",
-    "eval.max_new_tokens": "eval.limit",
 }
 
 
@@ -71,18 +70,28 @@ def resolve(config: Config) -> tuple[ConfigDict, Callable[..., Recipe]]:
     loaded = load_config(config)
     recipe = _recipe(loaded.recipe)
     options = list(inspect.signature(recipe).parameters.values())[1:]
-    method = {f"method.{option.name}": option.default for option in options}
+    named = (x for x in options if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
+    method = {f"method.{option.name}": option.default for option in named}
     defaults = _flatten(_base.get_config("")) | method
     values = method | _flatten(loaded)
     for key, value in values.items():
         if key not in defaults:
             choices = suggest(key, method) if method else "it has no options"
             raise InputError(f"the recipe {describe(loaded.recipe)} has no {key}; {choices}")
-        if key not in _FREE:
+        if key in method and recipe not in RECIPES.values():
+            values[key] = _own_option(key, value, defaults[key])
+        elif key not in _FREE:
             values[key] = _checked(key, value, defaults[key])
     for key, needed in _NEEDS.items():
         if values.get(needed) == 0 and key in values and values[key] != defaults[key]:
             raise InputError(f"{key} has no effect while {needed} is 0")
+    if values["learner.epochs"] * values["learner.minibatches"] == 1:
+        for key in ("method.clip_low", "method.clip_high"):
+            if values.get(key) != defaults.get(key):
+                raise InputError(
+                    f"{key} has no effect with one update per batch, where every ratio is 1: "
+                    "raise learner.epochs or learner.minibatches"
+                )
     return load_config(values), recipe
 
 
@@ -160,10 +169,24 @@ def _flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _checked(key: str, value: Any, default: Any) -> Any:
-    """The value in its default's type. Text, as it comes from a flag, is parsed."""
+def _own_option(key: str, value: Any, default: Any) -> Any:
+    """An option of a user's recipe, which may be anything. Text is read as Python if it can be."""
     if value is inspect.Parameter.empty:
         raise InputError(f"the recipe needs {key}")
+    if isinstance(default, bool):
+        return _checked(key, value, default)
+    return _literal(value) if isinstance(value, str) and not isinstance(default, str) else value
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _checked(key: str, value: Any, default: Any) -> Any:
+    """The value in its default's type. Text, as it comes from a flag, is parsed."""
     if isinstance(default, str):
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         if not isinstance(value, str) or value not in _CHOICES.get(key, [value]):
@@ -179,9 +202,7 @@ def _checked(key: str, value: Any, default: Any) -> Any:
         return truth
     if default is None and str(value).lower() == "none":
         return None
-    if isinstance(default, int | float | None):
-        return _number(key, value, whole=isinstance(default, int))
-    return value
+    return _number(key, value, whole=isinstance(default, int))
 
 
 def _number(key: str, value: Any, whole: bool) -> float:
@@ -201,13 +222,13 @@ def _number(key: str, value: Any, whole: bool) -> float:
 
 
 def _strings(key: str, value: Any) -> tuple[str, ...]:
-    """From a list, a JSON list, or one string. Names may also have commas between them."""
+    """From a list, its spelling in Python, or one string. Names may have commas between them."""
     if isinstance(value, str):
-        try:
-            value = json.loads(value) if value.startswith('["') else [value] * bool(value)
-        except ValueError as error:
-            raise InputError(f"{key} is not a JSON list of strings: {error}") from error
-        if key == "lora.targets":
+        parsed = _literal(value) if value.startswith(("[", "(")) else value
+        if isinstance(parsed, str):
+            parsed = [parsed.replace("\\n", "\n")] if parsed else []
+        value = parsed
+        if key == "lora.targets" and isinstance(value, list | tuple):
             value = [name.strip() for item in value for name in str(item).split(",")]
     if not isinstance(value, list | tuple) or not all(x and isinstance(x, str) for x in value):
         raise InputError(f"{key} must be a list of strings that are not empty, not {value!r}")

@@ -1,14 +1,35 @@
 """What a run shows. Progress goes to standard error, and results to standard output."""
 
+import contextlib
 import datetime
+import logging
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import rich.console
 import rich.progress
 
 _SHOWN = ("reward", "truncated", "entropy", "kl", "grad_norm")
+
+
+@contextlib.contextmanager
+def notes_after_checks() -> Iterator[None]:
+    """Holds log lines back until the block has passed, so that a mistake is all that is said."""
+    logger = logging.getLogger("rljax")
+    held: list[logging.LogRecord] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        held.append(record)
+        return False
+
+    logger.addFilter(hold)
+    try:
+        yield
+    finally:
+        logger.removeFilter(hold)
+    for record in held:
+        logger.handle(record)
 
 
 class Progress:
@@ -47,7 +68,7 @@ class Progress:
         left = f"{datetime.timedelta(seconds=round(pace * (self._steps - step)))} left"
         names = _SHOWN if "zero_variance" in metrics else ("loss", "grad_norm")
         shown = [f"{name} {metrics[name]:.3f}" for name in names if name in metrics]
-        self._bar.update(self._task, completed=step, description=f"{shown[0]}  {left}")
+        self._bar.update(self._task, completed=step, description="  ".join([*shown[:1], left]))
         if not self._live:
             self._line(step, [*shown, f"{metrics['step_seconds']:.1f} s", left])
 

@@ -20,7 +20,7 @@ from rljax.evaluation import held_out
 from rljax.models.decoder import init_params
 from rljax.rollouts.protocol import Experience
 from rljax.training import checkpoints
-from rljax.training.logs import EVAL_SAMPLES, SAMPLES, Logs
+from rljax.training.logs import EVAL_SAMPLES, METRICS, SAMPLES, Logs
 from rljax.training.loop import Loop, State
 
 logger = logging.getLogger("rljax")
@@ -40,17 +40,20 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
       InputError: For a mistake in the config, data or model, before anything is compiled.
     """
     folder = Workdir.at(workdir)
-    if folder.latest_step() is None:
-        plan = assemble(config)
-    else:
-        plan = assemble(config, lambda name, tokenizer: (folder.info(), folder.initial_params))
-    folder.check(as_json(plan.config), plan.digests)
-    loading.use_compilation_cache()
-    with folder.locked():
-        loop, state = start(plan, folder)
-        with contextlib.closing(Logs(folder.path, state.step and state.step + 1)) as logs:
-            _run(plan, loop, state, folder, logs)
-            return _summary(plan, logs)
+    with contextlib.ExitStack() as stack:
+        with console.notes_after_checks():
+            if folder.latest_step() is None:
+                plan = assemble(config)
+            else:
+                plan = assemble(config, lambda *_: (folder.info(), folder.initial_params))
+            stack.enter_context(folder.locked())
+            folder.check(as_json(plan.config), plan.digests)
+            loading.use_compilation_cache()
+            loop, state = start(plan, folder)
+        logs = Logs(folder.path, first_step=state.step + 1 if state.step else 0)
+        stack.callback(logs.close)
+        _run(plan, loop, state, folder, logs)
+        return _summary(plan, logs)
 
 
 def start(plan: Plan, folder: Workdir) -> tuple[Loop, State]:
@@ -71,7 +74,7 @@ def start(plan: Plan, folder: Workdir) -> tuple[Loop, State]:
         base, params = config.model.name, plan.read_params()
         if (source := pathlib.Path(base).expanduser()).is_dir():
             base = str(source.resolve())
-    folder.write_record(as_json(config), plan.digests, base)
+    folder.write_record(as_json(config), plan.digests, base, plan.info.tokenizer.today)
     if step is None:
         folder.begin(plan.info, params if keeps_initial else None)
 
@@ -100,8 +103,9 @@ def _run(plan: Plan, loop: Loop, state: State, folder: Workdir, logs: Logs) -> N
         return state.step == config.steps or (every > 0 and state.step % every == 0)
 
     with console.Progress(state.step, config.steps) as progress:
-        if state.step == 0:
-            progress.evaluated(0, _evaluate(plan, loop, state, logs))
+        # A run may also be ended at a checkpoint, by lowering `steps` to it.
+        if state.step in (0, config.steps):
+            progress.evaluated(state.step, _evaluate(plan, loop, state, logs))
         while state.step < config.steps:
             state, metrics, experiences = loop.step(state)
             logs.metrics(state.step, metrics)
@@ -118,10 +122,13 @@ def _run(plan: Plan, loop: Loop, state: State, folder: Workdir, logs: Logs) -> N
 def _evaluate(plan: Plan, loop: Loop, state: State, logs: Logs) -> dict[str, float]:
     """Every evaluation has the same keys, so that two of them differ only by the weights."""
     setup, context, key = plan.setup, loop.context(state), loading.root_keys(plan.config.seed)[2]
-    own = plan.recipe.held_out(context) if plan.recipe.held_out else {}
+    done = {name for line in logs.read(METRICS) if line["step"] == state.step for name in line}
+    fresh = not any(name.startswith("eval/") for name in done)
+    own = plan.recipe.held_out(context) if plan.recipe.held_out and fresh else {}
     metrics = {f"eval/{name}": value for name, value in own.items()}
     for prefix, generator in plan.evaluators.items():
-        if prefix == "eval" or state.step in (0, loop.steps):
+        wanted = prefix == "eval" or state.step in (0, loop.steps)
+        if wanted and f"{prefix}/questions" not in done:
             assert setup.reward is not None
             found, records = held_out.evaluate(
                 *(generator, context.models["policy"], setup.held_out, setup.reward, key),

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from rljax import models, sharding
-from rljax.api import loading
+from rljax.api import console, loading
 from rljax.api.workdir import Workdir
 from rljax.data import Layout, load_held_out
 from rljax.errors import InputError
 from rljax.evaluation import held_out
 from rljax.models.decoder import Variables
-from rljax.rollouts.generation import Generator, stop_strings
+from rljax.rollouts.generation import Generator
 from rljax.rollouts.prompts import Prompt
 from rljax.sampling import Sampler, Sampling
 from rljax.task import Task, Text
@@ -56,14 +56,15 @@ def evaluate(
     _check(samples=(samples, 1), max_new_tokens=(max_new_tokens, 1), limit=(limit, 0))
     if unfinished not in ("score", "zero"):
         raise InputError(f"unfinished must be score or zero, not {unfinished!r}")
-    tasks = load_held_out(data, layout or Layout(), limit)
-    scorer = loading.load_reward(reward, tasks)
-    if scorer is None:
-        raise InputError("the data has no answers: set answer_column, or reward=file.py:name")
-    info, read_params = loading.open_model(os.fspath(model), tokenizer)
-    prompts = loading.load_prompts(info, tasks, max_new_tokens, 0, drop_overlong)
-    generator = _generator(info, prompts, sampling, samples, max_new_tokens, stop, dtype)
-    variables, key = _variables(generator, read_params), loading.root_keys(seed)[2]
+    with console.notes_after_checks():
+        tasks = load_held_out(data, layout or Layout(), limit)
+        scorer = loading.load_reward(reward, tasks)
+        if scorer is None:
+            raise InputError("the data has no answers: set answer_column, or reward=file.py:name")
+        info, read_params = loading.open_model(os.fspath(model), tokenizer)
+        prompts = loading.load_prompts(info, tasks, max_new_tokens, 0, drop_overlong)
+        generator = _generator(info, prompts, sampling, samples, max_new_tokens, stop, dtype)
+        variables, key = _variables(generator, read_params), loading.root_keys(seed)[2]
     metrics, _ = held_out.evaluate(generator, variables, prompts, scorer, key, unfinished)
     return metrics | {"samples": samples}
 
@@ -142,9 +143,9 @@ def _generator(
         group=samples,
         typical_length=typical,
         stop_ids=info.tokenizer.stop_ids,
-        has_stop=stop_strings(info.tokenizer, [stop] if isinstance(stop, str) else stop),
     )
-    return Generator(sampler, info.tokenizer, sampling, samples, max_new_tokens)
+    strings = [string for string in ([stop] if isinstance(stop, str) else stop) if string]
+    return Generator(sampler, info.tokenizer, sampling, samples, max_new_tokens, strings)
 
 
 def _variables(generator: Generator, read_params: Callable[[], Any]) -> Variables:

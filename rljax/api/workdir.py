@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import fcntl
 import importlib.metadata
 import json
@@ -72,7 +73,8 @@ class Workdir:
             for name in (_RECORD, *_FOLDERS, logs.METRICS, logs.SAMPLES, logs.EVAL_SAMPLES):
                 if (self.path / name).exists():
                     raise InputError(f"{self.path} has a {name} that is not from an rljax run")
-        if record is None or step is None:
+        logged = logs.last_step(self.path)
+        if record is None or (step is None and not logged):
             return
         changed = [
             f"{key} was {old!r} and is now {new!r}"
@@ -83,7 +85,9 @@ class Workdir:
             raise InputError(
                 f"{self.path} holds another run: {'; '.join(changed)}. Use a new work folder"
             )
-        if config["steps"] < step:
+        if step is None and logged == record["config"]["steps"]:
+            raise InputError(f"{self.path} has a whole run's logs but no checkpoint: use a new one")
+        if step is not None and config["steps"] < step:
             raise InputError(f"{self.path} is already at step {step}, past steps={config['steps']}")
 
     @contextlib.contextmanager
@@ -103,8 +107,10 @@ class Workdir:
                     raise InputError(f"another run is using {self.path}") from None
             yield
 
-    def write_record(self, config: Mapping[str, Any], data: Mapping[str, str], base: str) -> None:
-        """Writes config.json, whole or not at all. `base` names the model the run began from."""
+    def write_record(
+        self, config: Mapping[str, Any], data: Mapping[str, str], base: str, date: datetime.date
+    ) -> None:
+        """Writes config.json, whole or not at all. The run began from `base` on `date`."""
         versions = {"python": platform.python_version()}
         for package in _PACKAGES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -114,6 +120,7 @@ class Workdir:
             "config": config,
             "data": data,
             "base_model": base,
+            "date": date.isoformat(),
             "versions": versions,
             "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         }
@@ -136,7 +143,9 @@ class Workdir:
     def info(self, tokenizer: str = "") -> models.ModelInfo:
         """The model's config and tokenizer."""
         self._last_step()
-        return models.load_info(str(self.path / "model"), tokenizer=tokenizer)
+        info = models.load_info(str(self.path / "model"), tokenizer=tokenizer)
+        info.tokenizer.today = datetime.date.fromisoformat((self.record() or {})["date"])
+        return info
 
     def initial_params(self) -> dict[str, Any]:
         """What `begin` stored."""

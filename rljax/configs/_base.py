@@ -1,5 +1,7 @@
 """Every key and its default. docs/configs.md says what each means."""
 
+import functools
+
 from ml_collections import ConfigDict
 
 
@@ -65,5 +67,5 @@ def get_config(recipe: str) -> ConfigDict:
     }
     # Not type-safe, so that `reward` can be a function and `data.train` a list of rows.
     # Keys and types are checked when a run starts.
-    sections = {k: ConfigDict(v, type_safe=False) for k, v in values.items() if isinstance(v, dict)}
-    return ConfigDict(values | sections, type_safe=False)
+    loose = functools.partial(ConfigDict, type_safe=False, convert_dict=False)
+    return loose({key: loose(x) if isinstance(x, dict) else x for key, x in values.items()})

@@ -19,9 +19,17 @@ def cap_slope(capped: jax.Array, limit: float | None) -> jax.Array | float:
     return 1.0 if limit is None else 1 - jnp.square(capped / limit)
 
 
+def precision(x: jax.Array) -> jax.lax.Precision | None:
+    """Keeps float32 products in float32, which accelerators would otherwise round."""
+    exact = x.dtype == jnp.float32 and jax.default_backend() != "cpu"
+    return jax.lax.Precision.HIGHEST if exact else None
+
+
 def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """An einsum in b's precision that accumulates in float32."""
-    return jnp.einsum(subscripts, a.astype(b.dtype), b, preferred_element_type=jnp.float32)
+    return jnp.einsum(
+        subscripts, a.astype(b.dtype), b, precision=precision(b), preferred_element_type=jnp.float32
+    )
 
 
 class Partial(NamedTuple):

@@ -23,7 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from rljax.kernels.softmax import cap
+from rljax.kernels.softmax import cap, precision, product
 from rljax.models.config import DecoderConfig, Rope
 
 Variables = Mapping[str, Any]
@@ -62,7 +62,7 @@ class Dense(nn.Module):
         if self.has_variable("lora", "a"):
             a: jax.Array = self.get_variable("lora", "a")
             b: jax.Array = self.get_variable("lora", "b")
-            y += (x @ a.astype(x.dtype) * self.lora_scale) @ b.astype(x.dtype)
+            y += _matmul(_matmul(x, a.astype(x.dtype)) * self.lora_scale, b.astype(x.dtype))
         if self.use_bias:
             y += _param(self, "bias", nn.initializers.zeros, self.features).astype(x.dtype)
         return y
@@ -187,8 +187,7 @@ def logits(decoder: Decoder, variables: Variables, tokens: jax.Array) -> jax.Arr
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     hidden = hidden_states(decoder, variables, tokens, positions, _causal(config))[0]
     weights = unembedding(variables).astype(hidden.dtype)
-    scores = jnp.einsum("btd,vd->btv", hidden, weights, preferred_element_type=jnp.float32)
-    return cap(scores, config.logit_cap)
+    return cap(product("btd,vd->btv", hidden, weights), config.logit_cap)
 
 
 def hidden_states(
@@ -213,16 +212,17 @@ def _param(module: nn.Module, name: str, init: Callable[..., jax.Array], *shape:
 
 @jax.custom_vjp
 def _matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return x @ kernel
+    return jnp.matmul(x, kernel, precision=precision(x))
 
 
 def _matmul_backward(saved: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, ...]:
     # JAX's own rule forms (d_y^T x)^T, which on a CPU costs two large transposes per product.
     x, kernel = saved
-    return jnp.einsum("bto,io->bti", d_y, kernel), jnp.tensordot(x, d_y, ((0, 1), (0, 1)))
+    d_x = jnp.einsum("bto,io->bti", d_y, kernel, precision=precision(x))
+    return d_x, jnp.tensordot(x, d_y, ((0, 1), (0, 1)), precision=precision(x))
 
 
-_matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
+_matmul.defvjp(lambda x, kernel: (_matmul(x, kernel), (x, kernel)), _matmul_backward)
 
 
 def _causal(config: DecoderConfig) -> Attend:
@@ -230,11 +230,11 @@ def _causal(config: DecoderConfig) -> Attend:
         q: jax.Array, k: jax.Array, v: jax.Array, cache: Any, window: int | None
     ) -> tuple[jax.Array, Any]:
         k, v = (jnp.repeat(x, config.heads // config.kv_heads, axis=2) for x in (k, v))
-        scores = jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=jnp.float32)
+        scores = product("bthd,bshd->bhts", q, k)
         back = np.subtract.outer(np.arange(q.shape[1]), np.arange(q.shape[1]))
         seen = (back >= 0) & (back < (window or q.shape[1]))
         weights = jax.nn.softmax(cap(scores, config.attention_cap), where=seen)
-        return jnp.einsum("bhts,bshd->bthd", weights.astype(v.dtype), v), cache
+        return product("bhts,bshd->bthd", weights, v).astype(v.dtype), cache
 
     return attend
 

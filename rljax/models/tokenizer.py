@@ -1,6 +1,7 @@
 """Tasks to token ids, and sampled ids to text."""
 
 import contextlib
+import datetime
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,6 +29,8 @@ class Tokenizer:
 
     def __init__(self, vocabulary: Vocabulary, stop_ids: Iterable[int], rows: int) -> None:
         self._vocabulary = v = vocabulary
+        # Some templates print the date. It is read once, so that a run can keep its first day's.
+        self.today = datetime.date.today()
         self.vocab_size: int = min(v.size, rows)
         self.has_chat_template: bool = v.has_template
         self._end_of_turn = self._find_end_of_turn()
@@ -142,6 +145,7 @@ class Tokenizer:
         """The template's text; with `reply`, up to where the model takes over."""
         try:
             options = dict(_column(task, "chat_template_kwargs") or {})
+            options["strftime_now"] = self.today.strftime
             if tools := _column(task, "tools"):
                 options["tools"] = self._quote(tools)
             continued = reply and messages[-1].get("role") == "assistant"

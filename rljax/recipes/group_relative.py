@@ -82,6 +82,7 @@ def gspo(
     kl_estimator: str = "k3",
 ) -> Recipe:
     """GRPO with one ratio per reply, the geometric mean of its tokens' (arXiv 2507.18071)."""
+    setup.expect_repeats("GSPO")
     term = policy_gradient(losses.gspo, losses.sequence_mean, clip_low, clip_high)
     return _recipe(setup, setup.scored_groups(), advantages.grpo, term, kl_weight, kl_estimator)
 
@@ -94,6 +95,7 @@ def cispo(
     kl_estimator: str = "k3",
 ) -> Recipe:
     """Clips the importance weight and keeps every token's gradient (arXiv 2506.13585)."""
+    setup.expect_repeats("CISPO")
     term = policy_gradient(losses.cispo, losses.token_mean, clip_low, clip_high)
     return _recipe(setup, setup.scored_groups(), advantages.grpo, term, kl_weight, kl_estimator)
 

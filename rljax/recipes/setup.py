@@ -1,6 +1,7 @@
 """What a recipe is given to build with."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 
 import optax
@@ -54,6 +55,13 @@ class Setup:
         if self.epochs * self.minibatches > 1:
             steps.append(transforms.logprobs("policy", "old_logprobs"))
         return chain(rollout, *steps)
+
+    def expect_repeats(self, method: str) -> None:
+        """Warns that a method which differs only in its clip is not that method on policy."""
+        if self.epochs * self.minibatches == 1:
+            logging.getLogger("rljax").warning(
+                "%s's clip never acts with one update per batch: raise learner.minibatches", method
+            )
 
     def phase(self, rollout: Rollout, *terms: Term) -> Phase:
         """Trains the policy on these terms with the configured optimiser."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rljax import losses
+from rljax.errors import InputError
 from rljax.recipes.setup import Setup
 from rljax.rollouts import sources, transforms
 from rljax.rollouts.prompts import Prompt, fitting
@@ -15,6 +16,8 @@ from rljax.training.terms import likelihood
 
 def sft(setup: Setup) -> Recipe:
     """The token mean of -log p(completion | prompt), its stop token included."""
+    if setup.unfinished == "mask":
+        raise InputError("rollout.unfinished=mask has no effect in SFT, which trains on no samples")
     train = _examples(setup, setup.train)
     held_out = _examples(setup, [x for x in setup.held_out if x.task.completion is not None])
     rollout = sources.demonstrations(setup.generator.tokenizer, train, setup.prompts, setup.seed)

@@ -11,8 +11,12 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def _words(text: str) -> list[str]:
-    """The words in lower case, without ASCII punctuation or English articles."""
-    return re.sub(r"\b(?:an?|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+    """The words in lower case, without ASCII punctuation or English articles.
+
+    An article alone stays: it may be the choice "A", which silence must not match.
+    """
+    text = text.lower().translate(_NO_PUNCTUATION)
+    return re.sub(r"\b(?:an?|the)\b", " ", text).split() or text.split()
 
 
 def _gold_words(answer: str | Sequence[str]) -> list[list[str]]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,14 @@ from rljax.sampling import Sample, Sampler, Sampling
 
 @dataclasses.dataclass(frozen=True)
 class Generator:
-    """Draws `samples` replies to each prompt."""
+    """Draws `samples` replies to each prompt. A reply ends once its text has one of `stop`."""
 
     sampler: Sampler
     tokenizer: Tokenizer
     sampling: Sampling
     samples: int
     max_new_tokens: int
+    stop: Sequence[str] = ()
 
     def __call__(
         self, variables: Variables, prompts: Sequence[Prompt], key: jax.Array
@@ -32,12 +33,25 @@ class Generator:
         paths = [prompt.ids.tolist() for prompt in prompts for _ in range(self.samples)]
         keys = _keys(key, len(prompts), self.samples)
         session = self.sampler.start(variables)
-        found = session.generate(paths, keys, self.max_new_tokens, self.sampling)
+        has_stop = self.has_stop if self.stop else None
+        found = session.generate(paths, keys, self.max_new_tokens, self.sampling, has_stop)
         replies = [
             reply(self.tokenizer, prompts[i // self.samples], sample.tokens, sample.finished)
             for i, sample in enumerate(found)
         ]
-        return replies, found
+        return [dataclasses.replace(x, text=self._trimmed(x.text)) for x in replies], found
+
+    def has_stop(self, ids: Sequence[int]) -> bool:
+        """Looks at text, since a string can be split into tokens in many ways."""
+        text = self.tokenizer.render(ids)
+        return any(string in text for string in self.stop)
+
+    def _trimmed(self, text: str) -> str:
+        """The text before its stop string. A closing tag stays, as format rewards look for it."""
+        for string in self.stop:
+            before, found, _ = text.partition(string)
+            text = before + (found if string.startswith("</") else "")
+        return text
 
 
 def reply(tokenizer: Tokenizer, prompt: Prompt, ids: list[int], finished: bool) -> Reply:
@@ -46,19 +60,13 @@ def reply(tokenizer: Tokenizer, prompt: Prompt, ids: list[int], finished: bool) 
     return Reply(prompt.task, tokenizer.decode(ids), ids, finished, rendered)
 
 
-def stop_strings(
-    tokenizer: Tokenizer, strings: Sequence[str]
-) -> Callable[[Sequence[int]], bool] | None:
-    """The sampler's `has_stop`. It looks at text, since a string can be split into many tokens."""
-    if not strings:
-        return None
-    return lambda ids: any(string in text for text in [tokenizer.render(ids)] for string in strings)
-
-
 def zero_unfinished(scores: Scores, replies: Sequence[Reply]) -> Scores:
-    """Gives a total of 0 to the replies that were cut off. The parts stay as they were scored."""
+    """Gives replies that were cut off a total of 0, or the lowest of all if that is below 0.
+
+    Otherwise, never stopping would beat a negative reward. The parts stay as they were scored.
+    """
     keep = np.array([reply.finished for reply in replies]) | np.isnan(scores.total)
-    return scores._replace(total=np.where(keep, scores.total, np.float32(0)))
+    return scores._replace(total=np.where(keep, scores.total, np.nanmin(scores.total, initial=0)))
 
 
 def summarise(scores: Scores, replies: Sequence[Reply]) -> dict[str, float]:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from rljax import advantages, losses
-from rljax.batch import Array
+from rljax.batch import Array, Author
 from rljax.errors import InputError
 from rljax.rewards import Reward
 from rljax.rollouts.generation import summarise, zero_unfinished
@@ -72,8 +72,10 @@ def kl_reward(weight: float) -> Transform:
     def shape(experience: Experience, context: Context) -> Experience:
         batch, columns = experience.batch, experience.batch.columns
         old = columns.get("old_logprobs", batch.sampling_logprobs)
-        kl = np.asarray(losses.k1(old, columns["reference_logprobs"], batch.mask)).sum(1)
-        mean = float(kl.sum() / max(batch.mask.sum(), 1))
+        # Replies that are not trained pay too, since their rewards are the others' baseline.
+        mask = batch.authors == Author.POLICY
+        kl = np.asarray(losses.k1(old, columns["reference_logprobs"], mask)).sum(1)
+        mean = float(kl.sum() / mask.sum())
         batch = batch.with_columns(rewards=columns["rewards"] - np.float32(weight) * kl)
         return experience.changed(batch, {"kl": mean})
 
@@ -81,12 +83,14 @@ def kl_reward(weight: float) -> Transform:
 
 
 def logprobs(role: str, column: str) -> Transform:
-    """Writes the log-probs [S, T] of the model in that role."""
+    """Writes the log-probs [S, T] of every reply under the model in that role."""
 
     def score(experience: Experience, context: Context) -> Experience:
         # Without columns the batch has one structure, and every role shares one compilation.
-        found = context.logprobs(context.models[role], experience.batch.replace(columns={}))
-        return experience.changed(experience.batch.with_columns(**{column: found}))
+        batch = experience.batch
+        whole = batch.replace(columns={}, valid=np.ones_like(batch.valid))
+        found = context.logprobs(context.models[role], whole)
+        return experience.changed(batch.with_columns(**{column: found}))
 
     return stateless(score, writes=(column,))
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +18,8 @@ from rljax.sampling.draw import Sampling
 from rljax.sampling.pool import Page, Pool, Tokens
 
 _CHUNK = 16
+
+HasStop = Callable[[Sequence[int]], bool] | None
 
 
 class Sample(NamedTuple):
@@ -46,7 +48,6 @@ class Sampler:
       pages: Pages per data shard, of `page_size` tokens each.
       pieces: Pages prefilled at once, per data shard.
       stop_ids: Tokens that end a branch.
-      has_stop: Whether new tokens contain a stop string; once true, true for all longer ones.
     """
 
     model: Model
@@ -57,7 +58,6 @@ class Sampler:
     page_size: int
     pieces: int
     stop_ids: tuple[int, ...] = ()
-    has_stop: Callable[[Sequence[int]], bool] | None = None
 
     def __post_init__(self) -> None:
         if self.pages < self.table_width + 3:
@@ -73,7 +73,6 @@ class Sampler:
         group: int = 1,
         typical_length: int | None = None,
         stop_ids: Sequence[int] = (),
-        has_stop: Callable[[Sequence[int]], bool] | None = None,
     ) -> "Sampler":
         """Sizes the cache for `branches` at once, `group` to a prompt, as far as memory allows."""
         c, on_cpu = model.config, jax.default_backend() == "cpu"
@@ -82,12 +81,12 @@ class Sampler:
         split = model.mesh.shape["tensor"] if sharding.tensor_axis(model.mesh, c.kv_heads) else 1
         page_bytes = 2 * len(c.layers) * c.kv_heads * c.head_dim * size * model.item_bytes / split
         wanted = slots * (-(-(typical_length or max_length) // size) + 1)
-        affordable = int(model.memory_share(0.3, on_cpu=2e9) / page_bytes)
+        affordable = int(model.working_bytes(on_cpu=2e9) / page_bytes)
         width = -(-max_length // size)
         pages = max(min(wanted, affordable), width) + 3
         pieces = min(prefill_tokens // size, slots * width)
         group = min(group, slots)
-        return cls(model, max_length, slots, group, pages, size, pieces, tuple(stop_ids), has_stop)
+        return cls(model, max_length, slots, group, pages, size, pieces, tuple(stop_ids))
 
     @property
     def table_width(self) -> int:
@@ -141,8 +140,7 @@ class Session:
 
     def __init__(self, sampler: Sampler, variables: Variables) -> None:
         self._sampler, model = sampler, sampler.model
-        same = model.mesh.size == 1 and model.item_bytes == 4
-        self._variables = variables if same else _for_decoding(model, variables)
+        self._variables = steps.for_decoding(model, variables)
         self._store = steps.empty_store(model, sampler.pages, sampler.page_size)
         self._shards = [
             _Shard(Pool(sampler.pages, sampler.page_size), [None] * sampler.slots)
@@ -155,10 +153,12 @@ class Session:
         keys: jax.Array,
         max_new_tokens: int,
         sampling: Sampling | None = None,
+        has_stop: HasStop = None,
     ) -> list[Sample]:
         """Continues each path with its own key from `keys` [len(paths)].
 
         There may be more paths than slots. Equal paths should be neighbours, to be read together.
+        `has_stop(new tokens)` ends a branch early; once true, it must stay true as tokens follow.
         """
         self._check(paths, max_new_tokens)
         key_data = np.asarray(jax.random.key_data(keys))
@@ -168,7 +168,7 @@ class Session:
             while waiting and self._admit(waiting[0][0], *waiting[0][1], max_new_tokens):
                 waiting.popleft()
             self._prepare()
-            samples |= self._decode(sampling or Sampling(), refill=bool(waiting))
+            samples |= self._decode(sampling or Sampling(), has_stop, refill=bool(waiting))
         return [samples[i] for i in range(len(paths))]
 
     def _check(self, paths: Sequence[Sequence[int]], max_new_tokens: int) -> None:
@@ -301,7 +301,7 @@ class Session:
                     slots.limit[i] = branch.limit
         return slots
 
-    def _decode(self, sampling: Sampling, refill: bool) -> dict[int, Sample]:
+    def _decode(self, sampling: Sampling, has_stop: HasStop, refill: bool) -> dict[int, Sample]:
         """Decodes one chunk, and returns the samples that it ended."""
         sampler, before = self._sampler, self._slots()
         total, idle = len(before.limit), int((before.limit == 0).sum())
@@ -325,19 +325,20 @@ class Session:
             shard, slot = self._shards[i // sampler.slots], i % sampler.slots
             if (branch := shard.slots[slot]) is None:
                 continue
+            if np.isnan(drawn.logprobs[:count, i]).any():
+                raise InputError("the model's logits are not finite: its weights are broken")
             branch.hidden = hidden[i]
             branch.tokens += drawn.tokens[:count, i].tolist()
             branch.logprobs += drawn.logprobs[:count, i].tolist()
             branch.entropies += drawn.entropies[:count, i].tolist()
-            stop = self._stop(branch.tokens, count)
+            stop = self._stop(branch.tokens, count, has_stop)
             if stop is not None or position[i] == branch.limit:
                 ended[branch.index] = _retire(shard.pool, branch, stop)
                 shard.slots[slot] = None
         return ended
 
-    def _stop(self, tokens: list[int], new: int) -> int | None:
+    def _stop(self, tokens: list[int], new: int, has_stop: HasStop) -> int | None:
         """How many of `tokens` to keep, if one of the last `new` stopped the branch."""
-        has_stop = self._sampler.has_stop
         if has_stop is not None and has_stop(tokens):
             lengths = range(len(tokens) - new + 1, len(tokens) + 1)
             return next(length for length in lengths if has_stop(tokens[:length]))
@@ -371,11 +372,3 @@ def _retire(pool: Pool, branch: _Branch, stop: int | None) -> Sample:
 
 def _zeros(*shape: int) -> np.ndarray:
     return np.zeros(shape, np.int32)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _for_decoding(model: Model, variables: Variables) -> Any:
-    """Casts and reshards once per session. Norm scales and biases stay as the learner uses them."""
-    cast = jax.tree.map(lambda x: x.astype(model.decoder.dtype) if x.ndim > 1 else x, variables)
-    placed = sharding.shardings(cast, model.mesh, sharding.DECODING)
-    return jax.lax.with_sharding_constraint(cast, placed)

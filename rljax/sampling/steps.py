@@ -75,6 +75,17 @@ def _placed(model: Model, store: Store) -> Store:
     return jax.lax.with_sharding_constraint(store, NamedSharding(model.mesh, _specs(model)[0]))
 
 
+def for_decoding(model: Model, variables: Variables) -> Variables:
+    """Casts and reshards on the device. An array that is already right is not copied."""
+
+    def convert(x: jax.Array, where: NamedSharding) -> jax.Array:
+        # Norm scales and biases stay in the precision that the learner uses them in.
+        return jax.device_put(x.astype(model.decoder.dtype) if x.ndim > 1 else x, where)
+
+    placed = sharding.shardings(variables, model.mesh, sharding.DECODING)
+    return jax.tree.map(convert, variables, placed)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def empty_store(model: Model, pages: int, page_size: int) -> Store:
     """A pool of `pages` pages per shard for each layer."""

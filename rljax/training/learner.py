@@ -138,7 +138,7 @@ def plan_learner(
     """
     c = model.config
     on_cpu = jax.default_backend() == "cpu"
-    budget = model.memory_share(0.25, on_cpu=1.5e9) / model.item_bytes
+    budget = model.working_bytes(on_cpu=1.5e9) / model.item_bytes
     # What a block keeps per token for its backward pass; rematerialised, only its input.
     block = 6 * c.width + 2 * (c.heads + c.kv_heads) * c.head_dim + 5 * c.mlp_width
     fits_plain = int(budget / (len(c.layers) * block))

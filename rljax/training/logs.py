@@ -48,6 +48,13 @@ class Logs:
         self._events.close()
 
 
+def last_step(folder: pathlib.Path) -> int:
+    """The last step that a folder's metrics reach, or 0."""
+    path = folder / METRICS
+    whole_lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return json.loads(whole_lines[-1])["step"] if whole_lines else 0
+
+
 def _rewind(path: pathlib.Path, first_step: int) -> None:
     path.touch()
     with open(path, "r+b") as file:

@@ -140,11 +140,12 @@ class Loop:
                 own["skipped"] = np.asarray(own["skipped"] + 1)
                 cause = "every reply is masked or unscored" if empty else "it is not finite"
                 logger.warning("step %d: an update was skipped because %s", state.step + 1, cause)
-            for name, value in found.items():
-                results[name] += [] if empty or non_finite else [value]
+            else:
+                for name, value in found.items():
+                    results[name].append(value)
         metrics = {
             **experience.metrics,
-            **{name: float(np.mean(values or 0.0)) for name, values in results.items()},
+            **{name: float(np.mean(values)) for name, values in results.items()},
             "skipped_updates": int(own["skipped"]),
             "rollout_seconds": drawn - start,
             "update_seconds": time.perf_counter() - drawn,

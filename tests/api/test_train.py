@@ -1,3 +1,4 @@
+import datetime
 import gc
 import json
 import os
@@ -5,10 +6,12 @@ import pathlib
 import shutil
 
 import jax
+import ml_dtypes
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import safetensors.numpy
 
 import rljax
 from rljax import models
@@ -17,7 +20,9 @@ from rljax.api.workdir import Workdir
 from rljax.errors import InputError
 from rljax.models import decoder
 from rljax.rollouts.protocol import Context
+from rljax.task import Task
 from rljax.training import checkpoints
+from rljax.training.learner import Learner
 from tests import support, tiny
 from tests.support import config, lines, training_lines
 
@@ -194,8 +199,6 @@ def test_the_reference_after_lora_sft_is_the_tuned_model_not_its_base(tiny_model
 def test_old_logprobs_take_a_pass_only_when_a_batch_is_used_again(
     name, passes, tiny_model, tmp_path, monkeypatch
 ):
-    from rljax.training.learner import Learner
-
     calls, score = [], Learner.score
     monkeypatch.setattr(Learner, "score", lambda *x: calls.append(1) or score(*x))
     rljax.train(config(name, tiny_model), tmp_path)
@@ -270,14 +273,21 @@ def test_prompts_are_measured_with_their_template_and_never_cut(tiny_model, capl
         assemble(config("grpo", tiny_model, data__train=rows, **too_long))
 
 
-@pytest.mark.parametrize("mesh", [{}, {"mesh__fsdp": 2, "mesh__tensor": 2}])
+@pytest.mark.parametrize(
+    ("mesh", "steps"),
+    [
+        ({}, 20),
+        ({"mesh__fsdp": 2, "mesh__tensor": 2}, 20),
+        pytest.param({}, 200, marks=pytest.mark.slow),
+    ],
+)
 def test_nothing_compiles_or_piles_up_after_the_first_step_also_on_resume(
-    mesh, tiny_model, tmp_path
+    mesh, steps, tiny_model, tmp_path
 ):
-    seen = {}
+    middle, last, seen = steps // 2, steps - 1, {}
 
     def measuring(completions, trainer_state, **_):
-        if trainer_state.global_step in (1, 100, 199, 201, 204):
+        if trainer_state.global_step in (1, middle, last, steps + 1, steps + 4):
             gc.collect()
             files = len(os.listdir("/dev/fd"))
             sizes = (len(compiled), len(jax.live_arrays()), files, len(gc.get_objects()))
@@ -285,13 +295,18 @@ def test_nothing_compiles_or_piles_up_after_the_first_step_also_on_resume(
         return np.random.default_rng(trainer_state.global_step).random(len(completions))
 
     rows = [{"question": "x" * n} for n in range(1, 30)]
-    options = {"reward": measuring, "data__train": rows, "eval_every": 7, "checkpoint_every": 50}
+    options = {
+        "reward": measuring,
+        "data__train": rows,
+        "eval_every": 7,
+        "checkpoint_every": steps // 4,
+    }
     with support.compilations() as compiled:
-        for steps in (200, 205):
-            rljax.train(config("gspo", tiny_model, steps=steps, **options, **mesh), tmp_path)
-    assert 0 < seen[1][0] == seen[199][0] and seen[201][0] == seen[204][0]
-    assert seen[199][1] <= seen[100][1] and seen[199][2] <= seen[100][2]
-    assert seen[199][3] < 1.02 * seen[100][3]
+        for total in (steps, steps + 5):
+            rljax.train(config("gspo", tiny_model, steps=total, **options, **mesh), tmp_path)
+    assert 0 < seen[1][0] == seen[last][0] and seen[steps + 1][0] == seen[steps + 4][0]
+    assert seen[last][1] <= seen[middle][1] and seen[last][2] <= seen[middle][2]
+    assert seen[last][3] < 1.02 * seen[middle][3]
 
 
 def test_an_export_holds_the_trained_weights_and_overwrites_nothing(run, tiny_model, tmp_path):
@@ -330,6 +345,62 @@ def test_transformers_gives_the_trained_logits_from_an_export(rank, adapter, tin
 def test_a_recipe_can_be_the_users_own_function(tiny_model, tmp_path):
     text = (pathlib.Path(__file__).parents[2] / "docs/methods.md").read_text()
     (tmp_path / "mine.py").write_text(text.split("```python")[1].split("```")[0])
-    own = config("grpo", tiny_model, recipe=f"{tmp_path}/mine.py:signed", method__clip=0.1)
+    own = config("grpo", tiny_model, recipe=f"{tmp_path}/mine.py:signed", method__clip="0.1")
     rljax.train(own, tmp_path / "run")
     assert {x["advantage"] for x in lines(tmp_path / "run/samples.jsonl")} - {0} == {-1, 1}
+
+
+def test_tiny_updates_add_up_from_a_bfloat16_checkpoint_in_bfloat16_compute(tmp_path):
+    folder = tiny.write_model(tmp_path / "model", layers=1)
+    tensors = safetensors.numpy.load_file(f"{folder}/model.safetensors")
+    tensors["model.norm.weight"][:] = 1.0
+    rounded = {name: x.astype(ml_dtypes.bfloat16) for name, x in tensors.items()}
+    safetensors.numpy.save_file(rounded, f"{folder}/model.safetensors")
+    options = {"model__dtype": "bfloat16", "optimizer__learning_rate": 1e-6, "learner__epochs": 100}
+    rljax.train(config("sft", folder, steps=1, **options), tmp_path / "run")
+    params = Workdir.at(tmp_path / "run").policy()[0]
+    assert {str(x.dtype) for x in jax.tree.leaves(params)} == {"float32"}
+    assert np.median(abs(params["final_norm"]["scale"] - 1)) > 5e-5
+
+
+def test_the_sizes_chosen_for_accelerators_give_the_same_samples(
+    run, tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    jax.clear_caches()
+    rljax.train(config("grpo", tiny_model, steps=4, model__dtype="float32"), tmp_path)
+    jax.clear_caches()
+    found, expected = (lines(x / "samples.jsonl") for x in (tmp_path, run))
+    assert [x["completion"] for x in found] == [x["completion"] for x in expected]
+    assert all(x["sampler_gap"] < 1e-4 for x in training_lines(tmp_path))
+
+
+def test_a_work_folder_keeps_the_date_that_its_template_saw(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    (copy / "model/chat_template.jinja").write_text("{{ strftime_now('%Y') }}")
+    record = json.loads((copy / "config.json").read_text())
+    assert datetime.date.fromisoformat(record["date"]) <= datetime.date.today()
+    (copy / "config.json").write_text(json.dumps(record | {"date": "1999-01-02"}))
+    tokenizer = Workdir.at(copy).info().tokenizer
+    assert tokenizer.render(tokenizer.encode_prompt(Task("x", chat=True))) == "1999"
+
+
+def test_logs_without_checkpoints_are_not_overwritten(run, tiny_model, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
+    for seed, message in ((0, "no checkpoint"), (1, "seed was 0")):
+        with pytest.raises(InputError, match=message):
+            rljax.train(config("grpo", tiny_model, steps=4, seed=seed), copy)
+    assert without_times(copy) == without_times(run)
+
+
+def test_a_run_ended_at_a_checkpoint_gets_its_last_evaluation(run, tiny_model, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    shutil.rmtree(copy / "checkpoints/4")
+    assert rljax.train(config("grpo", tiny_model, steps=3), copy)["eval"]["questions"] == 13
+    assert [x["step"] for x in lines(copy / "metrics.jsonl", "eval/reward")] == [0, 2, 3]
+
+
+def test_a_stop_string_is_left_out_of_the_text(tiny_model):
+    whole = rljax.sample(tiny_model, "hi", max_new_tokens=12, seed=3)
+    assert len(whole) > 6
+    assert rljax.sample(tiny_model, "hi", max_new_tokens=12, seed=3, stop=whole[3:6]) == whole[:3]

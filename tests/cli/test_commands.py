@@ -66,7 +66,7 @@ def test_data_prints_rows_as_json_lines(files, capsys):
         ("", "give a command"),
         ("trian", "did you mean 'train'?"),
         ("train --config=grpo", "missing --workdir"),
-        ("train --config=gpro --workdir=run", "did you mean 'grpo'?"),
+        ("train --config=dapoo --workdir=run", "did you mean 'dapo'?"),
         ("train --config=none.py --workdir=run", "none.py: no such file"),
         (f"{TRAIN} --samples=4", "flag 'samples'"),
         (f"{TRAIN} extra", "unexpected 'extra'"),
@@ -81,6 +81,7 @@ def test_data_prints_rows_as_json_lines(files, capsys):
         (f"{TRAIN} --config.learner.minibatches=3", "not replies): choose from 1, 2, 4"),
         (f"{TRAIN} --config.learner.row_length=8", "cannot hold the longest sequence"),
         (f"{TRAIN} --config.method.max_rounds=3", "grpo has no method.max_rounds"),
+        (f"{TRAIN} --config.method.clip_high=0.3", "no effect with one update per batch"),
         (f"{TRAIN} --config.lora.alpha=4", "no effect while lora.rank is 0"),
         (f"{TRAIN} --config.lora.rank=2 --config.lora.targets=q,z", "unknown LoRA target 'z'"),
         (f"{TRAIN} --config.mesh.tensor=9", "does not fit 8 device"),
@@ -133,6 +134,29 @@ def test_a_config_file_may_give_only_what_differs_from_its_recipe(files):
     config.rollout.sampels = 3
     with pytest.raises(rljax.InputError, match=r"rollout\.sampels"):
         rljax.train(config, "run")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("('a','b')", ("a", "b")), ('[ "a" ]', ("a",)), ("[END]", ("[END]",)), (r"\nQ:", ("\nQ:",))],
+)
+def test_stop_strings_are_read_as_people_type_them(text, expected):
+    assert resolve(rljax.load_config("grpo", {"rollout.stop": text}))[0].rollout.stop == expected
+
+
+def test_a_users_recipe_may_have_options_of_any_kind():
+    def recipe(setup, penalty=-1.0, weights=(0.5, 0.5), path=None, **others):
+        raise AssertionError("only its signature is read")
+
+    config, _ = resolve({"recipe": recipe, "method.path": "a/b", "method.weights": "(1, 2)"})
+    assert config.method.to_dict() == {"penalty": -1.0, "weights": (1, 2), "path": "a/b"}
+
+
+def test_a_mapping_of_splits_is_not_taken_for_file_names():
+    config = rljax.load_config("grpo")
+    config.data.train = {"train": [], "test": []}
+    with pytest.raises(rljax.InputError, match="choose one"):
+        assemble(config)
 
 
 def test_the_pure_modules_load_nothing_heavy_and_start_no_backend():

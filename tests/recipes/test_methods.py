@@ -19,14 +19,17 @@ LIMIT, PROMPT = 10, 6
 
 @pytest.fixture
 def probe(tiny_model, monkeypatch):
-    def run(name, rewards, lengths=(2, 2, 2, 2), log_ratios=0.0, kl=0.0, **overrides):
+    def run(name, rewards, lengths=(2, 2, 2, 2), log_ratios=0.0, kl=0.0, cut=(), **overrides):
         """Two groups of two. `rewards` has four for each round of sampling."""
         rounds = iter(np.reshape(rewards, (-1, 4)).tolist() * 10)
 
         def scripted(self, variables, prompts, key):
-            found = [Sample([20] * n, -np.ones(n), np.ones(n), True) for n in lengths]
-            pairs = [(prompts[i // 2], x.tokens) for i, x in enumerate(found)]
-            return [generation.reply(self.tokenizer, *pair, True) for pair in pairs], found
+            found = [
+                Sample([20] * n, -np.ones(n), np.ones(n), i not in cut)
+                for i, n in enumerate(lengths)
+            ]
+            pairs = [(prompts[i // 2], x.tokens, x.finished) for i, x in enumerate(found)]
+            return [generation.reply(self.tokenizer, *pair) for pair in pairs], found
 
         monkeypatch.setattr(generation.Generator, "__call__", scripted)
         sizes = {"rollout__prompts": 2, "rollout__samples": 2, "rollout__max_new_tokens": LIMIT}
@@ -156,3 +159,15 @@ def test_an_unscored_reply_gets_no_advantage_and_is_not_counted(probe):
 def test_two_rows_with_the_same_text_are_separate_groups(probe):
     experience, _ = probe("grpo", [1, 1, 0, 0], data__train=[support.ROWS[0]] * 2)
     assert not experience.batch.columns["advantages"].any()
+
+
+@pytest.mark.parametrize(("wrong", "expected"), [(0.5, 0), (-1, -1)])
+def test_being_cut_off_never_beats_a_wrong_answer(probe, wrong, expected):
+    experience, _ = probe("grpo", [1, wrong, 1, 1], cut=[0], rollout__unfinished="zero")
+    close(experience.batch.columns["rewards"], [expected, wrong, 1, 1])
+
+
+def test_a_masked_reply_pays_the_kl_that_its_neighbour_is_compared_with(probe):
+    options = {"rollout__unfinished": "mask", "method__kl_weight": 0.1}
+    experience, push = probe("rloo", [0, 0, 0, 0], kl=0.5, cut=[0], **options)
+    assert not experience.batch.valid[0] and not push.any()

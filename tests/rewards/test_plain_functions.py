@@ -129,3 +129,7 @@ def test_countdown_refuses_what_breaks_the_rules(reply, numbers, target):
 @pytest.mark.parametrize("reply", ["8 / (3 - 8 / 3)", r"\boxed{\frac{8}{3 - \frac{8}{3}}}"])
 def test_countdown_divides_exactly(reply):
     assert countdown(reply, [3, 3, 8, 8], 24)  # In floating point this is 23.99999999999999.
+
+
+def test_silence_does_not_match_the_choice_a():
+    assert [token_f1(reply, "A") for reply in ("", ".", "the", "(A)")] == [0, 0, 0, 1]

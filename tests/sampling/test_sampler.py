@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +6,7 @@ import pytest
 from rljax import models
 from rljax.batch import Batch
 from rljax.errors import InputError
-from rljax.rollouts.generation import stop_strings
+from rljax.rollouts.generation import Generator
 from rljax.sampling import Sampler, Sampling, steps
 from tests import support, tiny
 
@@ -129,9 +127,10 @@ def test_decoding_ends_as_soon_as_every_branch_has_stopped(monkeypatch):
 def test_a_stop_string_ends_the_reply_at_the_token_that_completes_it(end, tiny_model):
     tokenizer, (sampler, variables) = models.load_info(tiny_model).tokenizer, build(stop_ids=())
     [whole] = sampler.start(variables).generate([[20]], keys(1), 20)
-    has_stop = stop_strings(tokenizer, ["never", tokenizer.render(whole.tokens[end - 3 : end])])
-    session = dataclasses.replace(sampler, has_stop=has_stop).start(variables)
-    [cut] = session.generate([[20]], keys(1), 20)
+    strings = ["never", tokenizer.render(whole.tokens[end - 3 : end])]
+    generator = Generator(sampler, tokenizer, Sampling(), 1, 20, strings)
+    session = sampler.start(variables)
+    [cut] = session.generate([[20]], keys(1), 20, has_stop=generator.has_stop)
     assert (cut.tokens, cut.finished, len(cut.logprobs)) == (whole.tokens[:end], True, end)
     path = [20, *cut.tokens]
     assert_true_to_the_model("gemma2", [path], session.generate([path], keys(1), 5))
@@ -157,3 +156,19 @@ def test_an_exact_fit_works_and_one_token_more_is_refused():
     for bad in ([], [tiny.ROWS]):
         with pytest.raises(InputError, match="one or more ids"):
             session.generate([bad], keys(1), 1)
+
+
+def test_broken_weights_are_an_error_and_not_a_stream_of_token_zero():
+    sampler, variables = build()
+    broken = jax.tree.map(lambda x: x * np.nan, variables)
+    with pytest.raises(InputError, match="not finite"):
+        sampler.start(broken).generate([[20]], keys(1), 2)
+
+
+def test_frozen_weights_in_the_decode_layout_are_not_copied():
+    sampler, variables = build(dtype=jnp.bfloat16)
+    frozen = steps.for_decoding(sampler.model, variables)
+    again = steps.for_decoding(sampler.model, frozen)
+    first, second = (x["params"]["embedding"] for x in (frozen, again))
+    assert first.dtype == jnp.bfloat16
+    assert first.unsafe_buffer_pointer() == second.unsafe_buffer_pointer()

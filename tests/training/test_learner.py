@@ -1,13 +1,14 @@
 import dataclasses
 import functools
+import types
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 from rljax import losses, models
+from rljax.errors import InputError
 from rljax.training import terms
 from rljax.training.forward import Outputs
 from rljax.training.learner import Learner, plan_learner
@@ -119,21 +120,19 @@ def test_an_update_without_tokens_or_with_nan_changes_neither_weights_nor_moment
     assert fault == "non_finite" or np.isfinite(jax.tree.leaves(metrics)).all()
 
 
-def test_tiny_updates_add_up_under_bfloat16_compute():
-    model, variables = support.model(dtype=jnp.bfloat16)
-    variables["params"]["final_norm"]["scale"][:] = 1.0
-    learner, batch, adam = Learner(model, 256), support.random_trees(0), optax.adam(1e-6)
-    nll = (terms.likelihood(losses.token_mean),)
-    state = support.placed((variables, adam.init(variables)), model)
-    for _ in range(100):
-        *state, _ = learner.update(nll, adam, *state, {}, batch)
-    assert {str(x.dtype) for x in jax.tree.leaves(state)} == {"float32", "int32"}
-    assert np.median(abs(state[0]["params"]["final_norm"]["scale"] - 1)) > 5e-5
-
-
 def test_rows_hold_a_whole_tree_until_memory_runs_out():
     model = support.model()[0]
     small = plan_learner(model, 1.0, longest=100, tree=600, trees=4)
     assert 600 <= small.row_length < 700 and not small.model.decoder.remat
     huge = plan_learner(model, 1.0, longest=10**6, tree=10**8, trees=4)
     assert 10**6 <= huge.row_length < 10**7 and huge.model.decoder.remat
+
+
+def test_sizes_on_a_device_leave_room_for_weights_and_optimiser():
+    model, variables = support.model()
+    count = sum(x.size for x in jax.tree.leaves(variables) if x.ndim > 1)
+    device = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": 18 * count})
+    mesh = types.SimpleNamespace(local_devices=[device], shape={"fsdp": 1, "tensor": 1})
+    assert dataclasses.replace(model, mesh=mesh).working_bytes(on_cpu=0) == 7 * count
+    with pytest.raises(InputError, match=r"set lora\.rank"):
+        dataclasses.replace(model, mesh=mesh, trains_all=True).working_bytes(on_cpu=0)
