@@ -36,7 +36,7 @@ def lite_ppo(rewards: ArrayLike, group_ids: ArrayLike, eps: float = 1e-6) -> jax
 def rloo(rewards: ArrayLike, group_ids: ArrayLike) -> jax.Array:
     """A = R - mean of the group's other rewards. Ahmadian et al. 2024, arXiv 2402.14740."""
     group = _statistics(rewards, group_ids)
-    return _divide(group.centred * group.count, group.count - 1)
+    return _divide(group.centred * group.size, group.size - 1)
 
 
 def varies(rewards: ArrayLike, group_ids: ArrayLike) -> jax.Array:
@@ -49,7 +49,7 @@ class _Statistics(NamedTuple):
 
     centred: jax.Array
     std: jax.Array
-    count: jax.Array
+    size: jax.Array
     varies: jax.Array
 
 

@@ -8,7 +8,7 @@ import math
 import os
 import pkgutil
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
@@ -18,7 +18,7 @@ from rljax.errors import InputError, suggest
 from rljax.recipes import RECIPES
 from rljax.training.loop import Recipe
 
-Config = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
+Config: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
 
 # These take Python objects as well as text, and are checked where they are read.
 _FREE = ("recipe", "reward", "data.train", "data.eval")
@@ -160,7 +160,7 @@ def _recipe(recipe: Any) -> Callable[..., Recipe]:
 
 
 def _flatten(config: Any, prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, ConfigDict | Mapping) and prefix + key not in _FREE:
             flat |= _flatten(value, f"{prefix}{key}.")

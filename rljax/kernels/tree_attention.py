@@ -21,13 +21,13 @@ class Blocks(NamedTuple):
 
     Attributes:
       pos, end: [n, b].
-      pairs: [n * n] query block * n + key block, the `count` that are not empty first.
+      pairs: [n * n] query block * n + key block, the first `used` being those not empty.
     """
 
     pos: jax.Array
     end: jax.Array
     pairs: jax.Array
-    count: jax.Array
+    used: jax.Array
 
 
 def block_size(length: int) -> int:
@@ -88,7 +88,7 @@ def _over_pairs(
             seen &= blocks.pos[i][within][:, None] - blocks.pos[j] < window
         return visit(carry, i, j, cap(product("kqd,knd->kqn", q[i], k[j]), soft_cap), seen)
 
-    return jax.lax.fori_loop(0, blocks.count, step, carry)
+    return jax.lax.fori_loop(0, blocks.used, step, carry)
 
 
 def _set(x: jax.Array, i: jax.Array, block: jax.Array) -> jax.Array:

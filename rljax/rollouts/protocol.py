@@ -97,7 +97,7 @@ def chain(rollout: Rollout, *transforms: Transform) -> Rollout:
         columns += transform.writes
 
     def init() -> list[Any]:
-        return [part.init() for part in (rollout, *transforms)]
+        return [rollout.init(), *(transform.init() for transform in transforms)]
 
     def update(states: list[Any], context: Context) -> tuple[Experience, list[Any]]:
         experience, state = rollout.update(states[0], context)

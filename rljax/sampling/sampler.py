@@ -283,7 +283,7 @@ class Session:
             prefix_length=per_group(),
         )
         for s, shard in enumerate(self._shards):
-            seats = {}
+            seats: dict[int, int] = {}
             for g, members in enumerate(_seating(shard.slots, sampler.group)[:groups]):
                 prefix = [page.number for page in next(iter(members.values())).prefix]
                 slots.members[s * groups + g, : len(members)] = list(members)

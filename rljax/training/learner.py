@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from rljax import sharding
-from rljax.batch import Batch
+from rljax.batch import Array, Batch
 from rljax.kernels.tree_attention import block_size
 from rljax.models import Model
 from rljax.models.decoder import Variables
@@ -18,7 +18,7 @@ from rljax.training import packing
 from rljax.training.forward import Outputs, score_rows
 from rljax.training.terms import Term
 
-Metrics = dict[str, jax.Array]
+Metrics = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,8 @@ class Learner:
         placed = sharding.shardings(trained, self.model.mesh)
 
         def loss(outputs: Outputs, mine: jax.Array) -> tuple[jax.Array, Metrics]:
-            total, statistics = jnp.zeros(()), {"entropy": outputs.entropy}
+            total = jnp.zeros(())
+            statistics: dict[str, Array] = {"entropy": outputs.entropy}
             for term, weight in zip(terms, weights, strict=True):
                 values = term.values(outputs, batch)
                 total += jnp.where(mine, values.losses * weight, 0.0).sum()
@@ -94,7 +95,11 @@ class Learner:
         new = (optax.apply_updates(trained, updates), new_state)
         kept = optax.tree.where(finite & ~empty, new, (trained, state))
         kept = jax.lax.with_sharding_constraint(kept, sharding.shardings(kept, self.model.mesh))
-        return *kept, metrics | {"grad_norm": norm, "empty": empty, "non_finite": ~finite}
+        return (
+            kept[0],
+            kept[1],
+            metrics | {"grad_norm": norm, "empty": empty, "non_finite": ~finite},
+        )
 
     def _fold(self, batch: Batch, add: Callable[..., Any], total: Any) -> Any:
         """Folds `add(total, run, mine)` over the micro-batches.

@@ -114,7 +114,8 @@ class Loop:
 
     def step(self, state: State) -> tuple[State, dict[str, float], list[Experience]]:
         """The next state, its metrics and what was trained on. `state` is donated."""
-        start, metrics, experiences = time.perf_counter(), {}, []
+        start, experiences = time.perf_counter(), []
+        metrics: dict[str, float] = {}
         for i in range(len(self.recipe.phases)):
             state, found, experience = self._phase(state, i)
             prefix = f"phase{i + 1}/" if i else ""

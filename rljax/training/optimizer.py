@@ -10,7 +10,7 @@ import optax
 class RateState(NamedTuple):
     """Updates done, and the rate of the last one."""
 
-    count: jax.Array
+    updates: jax.Array
     learning_rate: jax.Array
 
 
@@ -29,7 +29,7 @@ def adamw(
 
     def rate(count: jax.Array) -> jax.Array:
         progress = jnp.clip((count - warmup_updates) / max(updates - warmup_updates, 1), 0, 1)
-        decay = {
+        decay: dict[str, Any] = {
             "constant": 1,
             "linear": 1 - progress,
             "cosine": jnp.cos(jnp.pi * progress / 2) ** 2,
@@ -37,8 +37,8 @@ def adamw(
         return learning_rate * jnp.minimum((count + 1) / (warmup_updates + 1), decay[schedule])
 
     def descend(grads: Any, state: Any, params: Any = None) -> tuple[Any, RateState]:
-        now = rate(state.count)
-        return optax.tree.scale(-now, grads), RateState(state.count + 1, now)
+        now = rate(state.updates)
+        return optax.tree.scale(-now, grads), RateState(state.updates + 1, now)
 
     def start(params: Any) -> RateState:
         return RateState(jnp.zeros((), jnp.int32), jnp.zeros(()))

@@ -7,7 +7,7 @@ fit. The first of a new row repeats its ancestors, so every sequence lies whole 
 All of it runs under `jax.jit`, at a capacity of one row per sequence.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,13 @@ class Packing(NamedTuple):
 
     Attributes:
       row: [S] the sequence's row, or -1 if it has no token to score.
-      index: [S, T] the token's place in that row, or the row's length for one left out.
+      place: [S, T] the token's place in that row, or the row's length for one left out.
       stop: [S] one past the last place that the sequence adds to its row.
       rows: How many rows are used.
     """
 
     row: jax.Array
-    index: jax.Array
+    place: jax.Array
     stop: jax.Array
     rows: jax.Array
 
@@ -62,7 +62,7 @@ def pack(tokens: Array, mask: Array, row_length: int) -> Packing:
     same = (keys == jnp.roll(keys, 1, axis=0)) & (keys >= 0)
     common = jnp.where(same, width, column).min(1)
 
-    def place(
+    def append(
         last: tuple[jax.Array, ...], sequence: tuple[jax.Array, jax.Array]
     ) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
         (row, index, stop), (length, shared) = last, sequence
@@ -73,8 +73,8 @@ def pack(tokens: Array, mask: Array, row_length: int) -> Packing:
         return placed, placed
 
     # Sequences with nothing to score sort first, while the row is still -1.
-    nowhere = (jnp.int32(-1), column, jnp.int32(0))
-    (last_row, _, _), placed = jax.lax.scan(place, nowhere, (lengths, common))
+    nowhere: Any = (jnp.int32(-1), column, jnp.int32(0))
+    (last_row, _, _), placed = jax.lax.scan(append, nowhere, (lengths, common))
     back = jnp.zeros(count, jnp.int32).at[order].set(jnp.arange(count))
     row, index, stop = (x[back] for x in placed)
     return Packing(row, index, stop, last_row + 1)
@@ -87,15 +87,15 @@ def cut_rows(
     row = _local_row(packing, first, count)
 
     def spread(values: Array) -> jax.Array:
-        values = jnp.broadcast_to(values, packing.index.shape).astype(jnp.int32)
+        values = jnp.broadcast_to(values, packing.place.shape).astype(jnp.int32)
         empty = jnp.zeros((count, row_length), jnp.int32)
-        return empty.at[row, packing.index].max(values, mode="drop")
+        return empty.at[row, packing.place].max(values, mode="drop")
 
     return Rows(
         tokens=spread(tokens),
         pos=spread(jnp.arange(tokens.shape[1])),
         end=spread(packing.stop[:, None]),
-        parent=spread(jnp.pad(packing.index[:, :-1], ((0, 0), (1, 0)))),
+        parent=spread(jnp.pad(packing.place[:, :-1], ((0, 0), (1, 0)))),
         scored=spread(mask) > 0,
     )
 
@@ -103,7 +103,7 @@ def cut_rows(
 def gather(packing: Packing, values: jax.Array, first: jax.Array) -> jax.Array:
     """Values [R, L] of the rows from `first` on as [S, T], with zeros for other sequences."""
     row = _local_row(packing, first, len(values))
-    return values.at[row, packing.index].get(mode="fill", fill_value=0)
+    return values.at[row, packing.place].get(mode="fill", fill_value=0)
 
 
 def _local_row(packing: Packing, first: jax.Array, count: int) -> jax.Array:

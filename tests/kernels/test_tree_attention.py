@@ -48,7 +48,7 @@ def test_blocks_that_the_mask_empties_are_not_visited():
     # A prompt of one block with seven replies of one block each.
     pos = np.concatenate([np.arange(8)] + [8 + np.arange(8)] * 7)
     end = np.concatenate([np.full(8, 64), np.repeat(np.arange(16, 65, 8), 8)])
-    assert plan(pos, end, None, 8).count == 1 + 7 * 2
+    assert plan(pos, end, None, 8).used == 1 + 7 * 2
     chain = np.arange(64), np.full(64, 64)
-    assert plan(*chain, None, 8).count == 36
-    assert plan(*chain, 4, 8).count == 8 + 7
+    assert plan(*chain, None, 8).used == 36
+    assert plan(*chain, 4, 8).used == 8 + 7

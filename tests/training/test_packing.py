@@ -30,7 +30,7 @@ def test_each_row_holds_its_prefixes_once_and_each_token_sees_exactly_its_own_pa
                 prefixes(batch, np.flatnonzero(placed.row == row))
             )
         for s, t in zip(*np.nonzero(batch.mask), strict=True):
-            row, i = placed.row[s], placed.index[s, t]
+            row, i = placed.row[s], placed.place[s, t]
             seen = np.flatnonzero((np.arange(length) <= i) & (i < rows.end[row]))
             assert rows.tokens[row, seen].tolist() == batch.tokens[s, : t + 1].tolist()
             assert rows.pos[row, seen].tolist() == list(range(t + 1))
