@@ -145,13 +145,12 @@ class Tokenizer:
         """The template's text; with `reply`, up to where the model takes over."""
         try:
             options = dict(_column(task, "chat_template_kwargs") or {})
-            options["strftime_now"] = self.today.strftime
             if tools := _column(task, "tools"):
                 options["tools"] = self._quote(tools)
             continued = reply and messages[-1].get("role") == "assistant"
             options["continue_final_message"] = continued
             options["add_generation_prompt"] = reply and not continued
-            return self._vocabulary.apply_template(self._quote(messages), **options)
+            return self._vocabulary.apply_template(self._quote(messages), self.today, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise _error(task, f"the chat template failed: {files.one_line(error)}") from error
 
@@ -194,7 +193,9 @@ class Tokenizer:
         messages = [{"role": r, "content": _REPLY if r == "assistant" else "?"} for r in roles]
         with contextlib.suppress(Exception):
             if self.has_chat_template:
-                return self._vocabulary.apply_template(messages, add_generation_prompt=reply)
+                return self._vocabulary.apply_template(
+                    messages, self.today, add_generation_prompt=reply
+                )
         return ""
 
     def _find_end_of_turn(self) -> int | None:

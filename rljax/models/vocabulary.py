@@ -1,6 +1,8 @@
 """Text to ids and back, through transformers or SentencePiece. Knows nothing of tasks."""
 
+import datetime
 import itertools
+import re
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +14,7 @@ from rljax.task import Message
 
 # transformers passes options to its Rust tokenizer by changing it, so threads must take turns.
 _LOCK = threading.Lock()
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _SENTENCEPIECE = "SentencePieceBackend"
 # AutoTokenizer imports torch where that is installed, which costs seconds and hundreds of
 # megabytes. These classes are what it would choose when a folder names them.
@@ -47,7 +50,9 @@ class Vocabulary(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
-    def apply_template(self, messages: list[Message], **options: Any) -> str: ...
+    def apply_template(
+        self, messages: list[Message], today: datetime.date, /, **options: Any
+    ) -> str: ...
 
     def save(self, folder: Path) -> None: ...
 
@@ -104,7 +109,12 @@ class _Transformers:
         with _LOCK:
             return self._hf.decode(list(ids), clean_up_tokenization_spaces=False)
 
-    def apply_template(self, messages: list[Message], **options: Any) -> str:
+    def apply_template(
+        self, messages: list[Message], today: datetime.date, /, **options: Any
+    ) -> str:
+        # transformers would answer `strftime_now` from the clock, and takes no function instead.
+        template = self._hf.get_chat_template(options.get("chat_template"), options.get("tools"))
+        options["chat_template"] = _NOW.sub(lambda call: repr(today.strftime(call[2])), template)
         return self._hf.apply_chat_template(messages, tokenize=False, **options)
 
     def save(self, folder: Path) -> None:
@@ -144,7 +154,9 @@ class _SentencePiece:
             for special, run in runs
         )
 
-    def apply_template(self, messages: list[Message], **options: Any) -> str:
+    def apply_template(
+        self, messages: list[Message], today: datetime.date, /, **options: Any
+    ) -> str:
         raise ValueError("a SentencePiece model has no chat template")
 
     def save(self, folder: Path) -> None:

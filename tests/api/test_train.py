@@ -294,12 +294,13 @@ def test_nothing_compiles_or_piles_up_after_the_first_step_also_on_resume(
             seen.setdefault(trainer_state.global_step, sizes)
         return np.random.default_rng(trainer_state.global_step).random(len(completions))
 
+    # On a mesh, Orbax compiles a few slices for its first save, so that is part of the first step.
     rows = [{"question": "x" * n} for n in range(1, 30)]
     options = {
         "reward": measuring,
         "data__train": rows,
         "eval_every": 7,
-        "checkpoint_every": steps // 4,
+        "checkpoint_every": steps // 20,
     }
     with support.compilations() as compiled:
         for total in (steps, steps + 5):

@@ -10,7 +10,8 @@ from tests import support
     ("name", "overrides"),
     [
         *((name, {}) for name in RECIPES if name != "sft"),
-        ("grpo", {"lora__rank": 4, "method__kl_weight": 0.01}),
+        # Adapters cannot enlarge the tiny model's small logits, so the temperature does.
+        ("grpo", {"lora__rank": 4, "rollout__temperature": 0.4, "method__kl_weight": 0.01}),
         ("rloo", {"method__kl_weight": 0.001, "learner__epochs": 2}),
         ("grpo", {"model__random_init": True, "model__dtype": "bfloat16"}),
     ],
