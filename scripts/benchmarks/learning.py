@@ -12,7 +12,7 @@ import pathlib
 import re
 from typing import Any
 
-from absl import app, flags
+from absl import app, flags, logging
 from ml_collections import ConfigDict
 
 import rljax
@@ -45,6 +45,7 @@ def mentions(record: dict[str, Any]) -> float:
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     config = rljax.load_config("quickstart", {"seed": SEED.value})
     if SQUAD.value:
         use_squad(config)

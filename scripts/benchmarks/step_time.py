@@ -17,15 +17,15 @@ import tempfile
 import time
 from typing import Any
 
-from absl import app, flags
+from absl import app, flags, logging
 
 DATA = flags.DEFINE_string("data", None, "GSM8K as JSON Lines.", required=True)
 MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "The model.")
-STEPS = flags.DEFINE_integer("steps", 3, "Timed steps.")
+STEPS = flags.DEFINE_integer("steps", 2, "Timed steps.")
 SIDE = flags.DEFINE_string("side", "", "Run only this side, in this process.")
 
 PROMPTS, SAMPLES, TOKENS = 4, 8, 64
-# TRL's defaults, and its fastest settings here: replies per micro-batch, gradient checkpointing.
+# TRL as it comes, and trading memory for speed: replies per micro-batch, gradient checkpointing.
 TRL_SETTINGS = {"trl_default": (8, True), "trl_no_checkpointing": (8, False)}
 
 
@@ -105,6 +105,7 @@ def run_side(side: str) -> dict[str, float]:
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     if SIDE.value:
         print("\n" + json.dumps(run_side(SIDE.value)))
         return
