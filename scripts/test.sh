@@ -2,7 +2,7 @@
 # Sets up and runs the tests. Further arguments go to pytest.
 #   (default)  needs neither torch nor a model download
 #   --ci       adds ruff, mypy, import layers, the oracles and the learning runs
-#   --full     adds the slow tests: long runs, a pretrained model learning, and installs
+#   --full     adds the slow tests: a long run, and the quick start from a wheel and from a git URL
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -12,6 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import safetensors.numpy
+import sentencepiece
 
 import rljax
 from rljax import models
@@ -19,6 +20,7 @@ from rljax.api.assembly import assemble
 from rljax.api.workdir import Workdir
 from rljax.errors import InputError
 from rljax.models import decoder
+from rljax.recipes import RECIPES, Recipe
 from rljax.rollouts.protocol import Context
 from rljax.task import Task
 from rljax.training import checkpoints
@@ -405,3 +407,28 @@ def test_a_stop_string_is_left_out_of_the_text(tiny_model):
     whole = rljax.sample(tiny_model, "hi", max_new_tokens=12, seed=3)
     assert len(whole) > 6
     assert rljax.sample(tiny_model, "hi", max_new_tokens=12, seed=3, stop=whole[3:6]) == whole[:3]
+
+
+def test_a_recipe_with_two_phases_runs_and_logs_both(tiny_model, tmp_path):
+    def both(setup):
+        return Recipe(RECIPES["grpo"](setup).phases + RECIPES["sft"](setup).phases)
+
+    rljax.train(
+        config("grpo", tiny_model, recipe=both, steps=6, eval__limit=0, data__eval=""), tmp_path
+    )
+    first, *_, last = training_lines(tmp_path)
+    assert "zero_variance" in last and last["phase2/loss"] < first["phase2/loss"] - 0.5
+
+
+def test_a_config_and_a_sentencepiece_file_are_enough_to_train(tmp_path):
+    (tmp_path / "shape").mkdir()
+    (tmp_path / "shape/config.json").write_text(json.dumps(tiny.hf_config(layers=1)))
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(f"qe{i} {i * i}" for i in range(100)),
+        model_prefix=str(tmp_path / "pieces"),
+        model_type="char",
+        minloglevel=2,
+    )
+    scratch = {"model__random_init": True, "model__tokenizer": str(tmp_path / "pieces.model")}
+    rljax.train(config("sft", str(tmp_path / "shape"), steps=40, **scratch), tmp_path / "run")
+    assert rljax.sample(tmp_path / "run", "q03", temperature=0).strip().isdigit()
