@@ -19,7 +19,7 @@ setuptools.setup(
     extras_require={
         "test": ["hypothesis", "pytest", "pytest-xdist"],
         "lint": ["import-linter", "mypy", "ruff"],
-        "oracles": ["peft", "torch==2.13.0", "trl>=1.20,<1.21"],
+        "oracles": ["math-verify", "peft", "torch==2.13.0", "trl>=1.20,<1.21"],
     },
     entry_points={"console_scripts": ["rljax = rljax.cli.main:main"]},
 )
