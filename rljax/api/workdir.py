@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import fcntl
+import functools
 import importlib.metadata
 import json
 import os
@@ -14,8 +15,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from rljax import models
+from rljax import hosts, models
 from rljax.api.config import differences
 from rljax.errors import InputError
 from rljax.training import checkpoints, logs
@@ -132,11 +134,16 @@ class Workdir:
         """Stores what the run needs of its model, so that it never reads the source again.
 
         Args:
-          initial: The starting parameters, if LoRA or a reference keeps using them.
+          initial: The starting parameters, if LoRA or a reference keeps using them. Each host
+            writes its own shards, in the dtype they have.
         """
-        for name in _FOLDERS:  # Left by an attempt that reached no checkpoint.
-            shutil.rmtree(self.path / name, ignore_errors=True)
-        models.save_info(info, self.path / "model")
+
+        def describe() -> None:
+            for name in _FOLDERS:  # Left by an attempt that reached no checkpoint.
+                shutil.rmtree(self.path / name, ignore_errors=True)
+            models.save_info(info, self.path / "model")
+
+        hosts.on_first(describe)
         if initial is not None:
             checkpoints.save(self.path / "initial", State(0, {"params": initial}, []), keep=1)
 
@@ -147,21 +154,41 @@ class Workdir:
         info.tokenizer.today = datetime.date.fromisoformat((self.record() or {})["date"])
         return info
 
-    def initial_params(self) -> dict[str, Any]:
-        """What `begin` stored."""
-        return checkpoints.read_trained(self.path / "initial", 0)["params"]
+    def initial_params(self, like: Any = None) -> dict[str, Any]:
+        """What `begin` stored: as float32 numpy arrays, or placed and typed as `like` is."""
+        wanted = None if like is None else {"params": like}
+        return checkpoints.read_trained(self.path / "initial", 0, wanted)["params"]
 
     def policy(self) -> tuple[dict[str, Any], dict[str, Any], float]:
         """The newest checkpoint's parameters, its adapter (or nothing), and that one's scale."""
-        trained, record = (
-            checkpoints.read_trained(self.checkpoints, self._last_step()),
-            self.record(),
-        )
+        trained = checkpoints.read_trained(self.checkpoints, self._last_step())
         if "lora" not in trained:
             return trained["params"], {}, 1.0
-        assert record is not None
-        lora = record["config"]["lora"]
-        return self.initial_params(), trained["lora"], lora["alpha"] / lora["rank"]
+        return self.initial_params(), trained["lora"], self._lora_scale()
+
+    def params(self, like: Any) -> dict[str, Any]:
+        """The newest parameters with any adapter merged in, placed and typed as `like` is."""
+        step = self._last_step()
+        if "lora" not in checkpoints.trained_shapes(self.checkpoints, step):
+            return checkpoints.read_trained(self.checkpoints, step, {"params": like})["params"]
+        lora, scale = checkpoints.read_trained(self.checkpoints, step)["lora"], self._lora_scale()
+        adapted = [(layer, target) for layer in lora for target in lora[layer]]
+        # An adapted kernel is read as it was stored, so that it is rounded only after the sum.
+        stored = checkpoints.trained_shapes(self.path / "initial", 0)["params"]
+        unrounded = jax.tree.map(lambda x: x, like)
+        for layer, target in adapted:
+            dense = unrounded[layer][target]
+            dense["kernel"] = dense["kernel"].update(dtype=stored[layer][target]["kernel"].dtype)
+        params = self.initial_params(unrounded)
+        for layer, target in adapted:
+            dense, wanted = params[layer][target], like[layer][target]["kernel"]
+            merged = _merge(dense["kernel"], lora[layer][target], scale, wanted)
+            dense["kernel"] = merged.block_until_ready()
+        return params
+
+    def _lora_scale(self) -> float:
+        lora = (self.record() or {})["config"]["lora"]
+        return lora["alpha"] / lora["rank"]
 
     def _last_step(self) -> int:
         step = self.latest_step()
@@ -169,3 +196,12 @@ class Workdir:
             problem = "has no checkpoint yet" if self.record() else "is not an rljax work folder"
             raise InputError(f"{self.path} {problem}")
         return step
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _merge(
+    kernel: jax.Array, adapter: Mapping[str, Any], scale: float, like: jax.ShapeDtypeStruct
+) -> jax.Array:
+    change = jnp.matmul(adapter["a"], adapter["b"], precision="highest")
+    merged = kernel.astype(jnp.float32) + scale * change
+    return jax.lax.with_sharding_constraint(merged.astype(like.dtype), like.sharding)

@@ -63,11 +63,27 @@ def restore(folder: pathlib.Path, step: int, like: State) -> State:
     )
 
 
-def read_trained(folder: pathlib.Path, step: int) -> dict[str, Any]:
-    """Only the trained variables, as numpy arrays."""
+def read_trained(folder: pathlib.Path, step: int, like: Any = None) -> dict[str, Any]:
+    """Only the trained variables, as float32 numpy arrays.
+
+    Args:
+      like: A `jax.ShapeDtypeStruct` for each, to read it shard by shard onto that one's sharding
+        and in its dtype instead.
+    """
+    if like is None:
+        as_float32 = ocp.RestoreArgs(restore_type=np.ndarray, dtype=np.float32)
+        placements = jax.tree.map(lambda _: as_float32, trained_shapes(folder, step))
+    else:
+        placements = jax.tree.map(_placement, like)
+    with _opened(folder, step) as path:
+        return _read(path / "trained", placements)
+
+
+def trained_shapes(folder: pathlib.Path, step: int) -> dict[str, Any]:
+    """The shape and dtype of each trained variable, as stored."""
     with _opened(folder, step) as path:
         stored = ocp.PyTreeCheckpointer().metadata(path / "trained").item_metadata.tree
-        return _read(path / "trained", jax.tree.map(_placement, stored))
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), stored)
 
 
 @contextlib.contextmanager
@@ -88,8 +104,10 @@ def _read(path: pathlib.Path, placements: Any) -> Any:
 
 
 def _placement(leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array):
-        return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, strict=True)
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+        return ocp.ArrayRestoreArgs(
+            sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype, strict=True
+        )
     return ocp.RestoreArgs(restore_type=np.ndarray)
 
 
