@@ -1,16 +1,20 @@
-"""A run's folder. docs/runs.md describes what is in it."""
+"""A run's folder, on a disk or in a bucket. docs/runs.md describes what is in it.
+
+Every host makes the same calls. The first one decides and writes, and tells the others.
+"""
 
 import contextlib
 import dataclasses
 import datetime
-import fcntl
 import functools
 import importlib.metadata
 import json
 import os
 import pathlib
 import platform
-import shutil
+import secrets
+import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,12 +24,13 @@ import jax.numpy as jnp
 from rljax import hosts, models
 from rljax.api.config import differences
 from rljax.errors import InputError
-from rljax.training import checkpoints, logs
+from rljax.training import checkpoints, logs, storage
 from rljax.training.loop import State
 
 _RECORD = "config.json"
 _FOLDERS = ("checkpoints", "initial", "model", logs.TENSORBOARD)
 _PACKAGES = ("rljax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
+_SHARED_WITHIN_SECONDS = 5.0
 # Changing these changes no update, beyond rounding and the length of a schedule. The data is
 # compared by content, so its files may move.
 _MAY_CHANGE = (
@@ -39,24 +44,45 @@ _MAY_CHANGE = (
 class Workdir:
     """A work folder, which need not exist yet. The path is absolute, as Orbax requires."""
 
-    path: pathlib.Path
+    path: storage.Path
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "Workdir":
         """The work folder at a path as a user would write it."""
-        if "://" in os.fspath(path) or not os.fspath(path):
-            raise InputError(f"a work folder must be a local path, not {os.fspath(path)!r}")
-        return cls(pathlib.Path(path).expanduser().resolve())
+        return cls(storage.locate(os.fspath(path)))
 
     @property
-    def checkpoints(self) -> pathlib.Path:
+    def checkpoints(self) -> storage.Path:
         """The folder of checkpoints."""
         return self.path / "checkpoints"
 
     def record(self) -> dict[str, Any] | None:
         """The run's config.json, or None if this is not a work folder."""
+        return hosts.on_first(self._record)
+
+    def latest_step(self) -> int | None:
+        """The step of the newest checkpoint, if there is one."""
+        return hosts.on_first(self._latest_step)
+
+    def check(self, config: Mapping[str, Any], data: Mapping[str, str]) -> None:
+        """Raises unless this run can start here or go on from what is here.
+
+        Inside `locked`, a run that passes takes a bucket folder over, so one that is refused
+        stops no other.
+        """
+
+        def decide() -> None:
+            self._check(config, data)
+            if storage.take_over():
+                self._check(config, data)  # The older run may have written in between.
+
+        hosts.on_first(decide)
+
+    def _record(self) -> dict[str, Any] | None:
         try:
-            record = json.loads((self.path / _RECORD).read_text(encoding="utf-8"))
+            record = json.loads(storage.read(self.path / _RECORD))
+        except InputError:
+            raise
         except (OSError, ValueError):
             return None
         if not isinstance(record, dict) or "format_version" not in record:
@@ -64,16 +90,14 @@ class Workdir:
         checkpoints.check_format(record, self.path)
         return record
 
-    def latest_step(self) -> int | None:
-        """The step of the newest checkpoint, if there is one."""
-        return checkpoints.latest_step(self.checkpoints) if self.record() else None
+    def _latest_step(self) -> int | None:
+        return checkpoints.latest_step(self.checkpoints) if self._record() else None
 
-    def check(self, config: Mapping[str, Any], data: Mapping[str, str]) -> None:
-        """Raises unless this run can start here or go on from what is here."""
-        record, step = self.record(), self.latest_step()
+    def _check(self, config: Mapping[str, Any], data: Mapping[str, str]) -> None:
+        record, step = self._record(), self._latest_step()
         if record is None:
-            for name in (_RECORD, *_FOLDERS, logs.METRICS, logs.SAMPLES, logs.EVAL_SAMPLES):
-                if (self.path / name).exists():
+            for name in (_RECORD, *_FOLDERS, *logs.names(self.path)):
+                if storage.exists(self.path / name):
                     raise InputError(f"{self.path} has a {name} that is not from an rljax run")
         logged = logs.last_step(self.path)
         if record is None or (step is None and not logged):
@@ -94,20 +118,37 @@ class Workdir:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Makes the folder, and keeps other runs out of it."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("w")
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
-        with lock:
-            # Some network file systems have no locks; only a lock that is held stops the run.
-            with contextlib.suppress(OSError):
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise InputError(f"another run is using {self.path}") from None
+        """Makes the folder, sees that all hosts share it, and keeps other runs out of it."""
+        with storage.locked(self.path) if hosts.is_first() else contextlib.nullcontext():
+            if storage.in_bucket(self.path):
+                self._require_shared(hosts.on_first(lambda: str(self.path)) == str(self.path))
+            elif jax.process_count() > 1:
+                self._probe()
             yield
+
+    def _probe(self) -> None:
+        probe = self.path / hosts.on_first(lambda: f".probe-{secrets.token_hex(8)}")
+        hosts.on_first(probe.touch)
+        try:
+            # A network file system may take a moment, and remembers that a folder was missing
+            # until it is asked to make it.
+            deadline = time.monotonic() + _SHARED_WITHIN_SECONDS
+            with contextlib.suppress(OSError):
+                self.path.mkdir(parents=True, exist_ok=True)
+            while not (seen := os.path.exists(probe)) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            self._require_shared(seen)
+        finally:
+            if hosts.is_first():
+                probe.unlink()
+
+    def _require_shared(self, seen: bool) -> None:
+        answers = hosts.gather((str(self.path), seen))
+        if apart := [host for host, (_, seen) in enumerate(answers) if not seen]:
+            raise InputError(
+                f"host {apart[0]} does not share host 0's work folder {answers[0][0]}: give all "
+                "hosts one gs://BUCKET/FOLDER, or one folder on a shared disk"
+            )
 
     def write_record(
         self, config: Mapping[str, Any], data: Mapping[str, str], base: str, date: datetime.date
@@ -126,9 +167,8 @@ class Workdir:
             "versions": versions,
             "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         }
-        partial = self.path / f".{_RECORD}.partial"
-        partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-        partial.replace(self.path / _RECORD)
+        text = json.dumps(record, indent=2) + "\n"
+        hosts.on_first(lambda: storage.write(self.path / _RECORD, text.encode()))
 
     def begin(self, info: models.ModelInfo, initial: Mapping[str, Any] | None) -> None:
         """Stores what the run needs of its model, so that it never reads the source again.
@@ -140,8 +180,13 @@ class Workdir:
 
         def describe() -> None:
             for name in _FOLDERS:  # Left by an attempt that reached no checkpoint.
-                shutil.rmtree(self.path / name, ignore_errors=True)
-            models.save_info(info, self.path / "model")
+                storage.remove(self.path / name)
+            with tempfile.TemporaryDirectory() as local:
+                models.save_info(info, local)
+                for file in pathlib.Path(local).rglob("*"):
+                    if file.is_file():
+                        name = file.relative_to(local).as_posix()
+                        storage.write(self.path / "model" / name, file.read_bytes())
 
         hosts.on_first(describe)
         if initial is not None:
@@ -150,7 +195,15 @@ class Workdir:
     def info(self, tokenizer: str = "") -> models.ModelInfo:
         """The model's config and tokenizer."""
         self._last_step()
-        info = models.load_info(str(self.path / "model"), tokenizer=tokenizer)
+        source = self.path / "model"
+        if storage.in_bucket(source):
+            with tempfile.TemporaryDirectory() as local:
+                for name in storage.objects(source):
+                    storage.write(pathlib.Path(local, name), storage.read(source / name))
+                info = models.load_info(local, tokenizer=tokenizer)
+            info = dataclasses.replace(info, name=str(source))
+        else:
+            info = models.load_info(str(source), tokenizer=tokenizer)
         info.tokenizer.today = datetime.date.fromisoformat((self.record() or {})["date"])
         return info
 
@@ -195,6 +248,8 @@ class Workdir:
         if step is None:
             problem = "has no checkpoint yet" if self.record() else "is not an rljax work folder"
             raise InputError(f"{self.path} {problem}")
+        if jax.process_count() > 1:
+            self._require_shared(storage.exists(self.checkpoints / str(step)))
         return step
 
 

@@ -1,67 +1,222 @@
-"""A run's logs: JSON Lines files and TensorBoard events on one step axis."""
+"""A run's logs: JSON Lines files and TensorBoard events on one step axis.
+
+Every host makes the same calls. The first one writes and reads, and tells the others.
+"""
 
 import json
 import math
 import pathlib
-from collections.abc import Iterable, Iterator, Mapping
+import struct
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorboardX
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import masked_crc32c
+
+from rljax import hosts
+from rljax.training import storage
 
 METRICS, SAMPLES, EVAL_SAMPLES = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
 TENSORBOARD = "tensorboard"
+_LOGS = (METRICS, SAMPLES, EVAL_SAMPLES)
+
+# A part in a bucket is uploaded again with each addition until it has this size. Cloud Storage
+# takes one write a second to a name, so an addition that comes sooner begins a new part too.
+_PART_BYTES, _REWRITE_SECONDS = 1 << 16, 1.0
 
 
 class Logs:
-    """Appends to a work folder's logs, after removing what they hold from `first_step` on."""
+    """Appends to a work folder's logs, after removing what they hold from `first_step` on.
 
-    def __init__(self, folder: pathlib.Path, first_step: int) -> None:
-        self._folder = folder
-        for name in (METRICS, SAMPLES, EVAL_SAMPLES):
-            _rewind(folder / name, first_step)
-        self._events = tensorboardX.SummaryWriter(str(folder / TENSORBOARD), purge_step=first_step)
+    What a call adds is stored when it returns, so a checkpoint is never ahead of the logs.
+    """
+
+    def __init__(self, folder: storage.Path, first_step: int) -> None:
+        self._logs = {name: _log(folder, name) for name in _LOGS}
+        self._events: _FileEvents | _BucketEvents | None = None
+
+        def begin() -> None:
+            for log in self._logs.values():
+                log.rewind(first_step)
+            kind = _BucketEvents if storage.in_bucket(folder) else _FileEvents
+            self._events = kind(folder / TENSORBOARD, first_step)
+
+        hosts.on_first(begin)
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """One line of metrics.jsonl, and the same as events."""
-        self.append(METRICS, step, [metrics])
-        for name, value in metrics.items():
-            self._events.add_scalar(name, value, step)
-        self._events.flush()
+
+        def write() -> None:
+            assert self._events is not None
+            self._logs[METRICS].append(step, _line(step, metrics))
+            self._events.add(step, metrics)
+
+        hosts.on_first(write)
 
     def append(self, name: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         """Adds a line for each record. NaN, which JSON lacks, becomes null."""
-        with open(self._folder / name, "a", encoding="utf-8") as file:
-            for record in records:
-                finite = {
-                    key: None if isinstance(x, float) and not math.isfinite(x) else x
-                    for key, x in record.items()
-                }
-                file.write(json.dumps({"step": step, **finite}, default=str) + "\n")
+        lines = b"".join(_line(step, record) for record in records)
+        hosts.on_first(lambda: self._logs[name].append(step, lines))
 
-    def read(self, name: str) -> Iterator[dict[str, Any]]:
-        """The lines of one log."""
-        with open(self._folder / name, encoding="utf-8") as file:
-            yield from map(json.loads, file)
+    def read(self, name: str, steps: Collection[int] | None = None) -> Iterator[dict[str, Any]]:
+        """The lines of one log. Naming the `steps` spares fetching the rest for every host."""
+
+        def wanted() -> list[dict[str, Any]]:
+            records = map(json.loads, self._logs[name].lines(steps))
+            return [x for x in records if steps is None or x["step"] in steps]
+
+        return iter(hosts.on_first(wanted))
 
     def close(self) -> None:
-        """Stops the event writer's thread."""
-        self._events.close()
+        """Stops the event writer's thread. It waits for no host, so it is safe after a failure."""
+        if self._events is not None:
+            self._events.close()
 
 
-def last_step(folder: pathlib.Path) -> int:
-    """The last step that a folder's metrics reach, or 0."""
-    path = folder / METRICS
-    whole_lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+def names(folder: storage.Path) -> list[str]:
+    """What the JSON logs are called in this folder."""
+    return [_log(folder, name).path.name for name in _LOGS]
+
+
+def last_step(folder: storage.Path) -> int:
+    """The last step that a folder's metrics reach, or 0. This asks no other host."""
+    whole_lines = _log(folder, METRICS).tail().split(b"\n")[:-1]
     return json.loads(whole_lines[-1])["step"] if whole_lines else 0
 
 
-def _rewind(path: pathlib.Path, first_step: int) -> None:
-    path.touch()
-    with open(path, "r+b") as file:
-        kept = 0
-        for line in file:
-            # A line without its end was being written when the run stopped.
-            if not line.endswith(b"\n") or json.loads(line)["step"] >= first_step:
-                break
-            kept += len(line)
-        file.truncate(kept)
+def _line(step: int, record: Mapping[str, Any]) -> bytes:
+    finite = {
+        key: None if isinstance(x, float) and not math.isfinite(x) else x
+        for key, x in record.items()
+    }
+    return json.dumps({"step": step, **finite}, default=str).encode() + b"\n"
+
+
+def _length_before(lines: Iterable[bytes], first_step: int) -> int:
+    length = 0
+    for line in lines:
+        # A line without its end was being written when the run stopped.
+        if not line.endswith(b"\n") or json.loads(line)["step"] >= first_step:
+            break
+        length += len(line)
+    return length
+
+
+def _log(folder: storage.Path, name: str) -> "_FileLog | _BucketLog":
+    if storage.in_bucket(folder):
+        return _BucketLog(folder / name.removesuffix(".jsonl"))
+    return _FileLog(pathlib.Path(folder, name))
+
+
+class _FileLog:
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path = path
+
+    def rewind(self, first_step: int) -> None:
+        self.path.touch()
+        with open(self.path, "r+b") as file:
+            file.truncate(_length_before(file, first_step))
+
+    def append(self, step: int, lines: bytes) -> None:
+        with open(self.path, "ab") as file:
+            file.write(lines)
+
+    def lines(self, steps: Collection[int] | None) -> Iterator[bytes]:
+        with open(self.path, "rb") as file:
+            yield from file
+
+    def tail(self) -> bytes:
+        return self.path.read_bytes() if self.path.exists() else b""
+
+
+class _Parts:
+    """Appending, which buckets lack: numbered objects of which only the last one grows."""
+
+    def __init__(self, folder: storage.Path, pattern: str, start: bytes = b"") -> None:
+        self._folder, self._pattern, self._start = folder, pattern, start
+        self._count = len(storage.objects(folder))
+        self._name, self._data, self._written = "", b"", 0.0
+
+    def append(self, step: int, data: bytes) -> None:
+        full = len(self._data) + len(data) > _PART_BYTES
+        if not self._name or full or time.monotonic() - self._written < _REWRITE_SECONDS:
+            self._name, self._data = self._pattern.format(part=self._count, step=step), self._start
+            self._count += 1
+        self._data += data
+        storage.write(self._folder / self._name, self._data)
+        self._written = time.monotonic()
+
+
+class _BucketLog:
+    """A folder of parts, STEP-NUMBER.jsonl, named for the step of their first line."""
+
+    def __init__(self, path: storage.Path) -> None:
+        self.path = path
+
+    def rewind(self, first_step: int) -> None:
+        firsts = self._first_steps()
+        storage.remove_objects(self.path, [x for x in firsts if firsts[x] >= first_step])
+        if kept := [x for x in firsts if firsts[x] < first_step]:
+            data = storage.read(self.path / kept[-1])
+            length = _length_before(data.splitlines(keepends=True), first_step)
+            if length < len(data):
+                storage.write(self.path / kept[-1], data[:length])
+        self._parts = _Parts(self.path, "{step:09}-{part:09}.jsonl")
+
+    def append(self, step: int, lines: bytes) -> None:
+        if lines:
+            self._parts.append(step, lines)
+
+    def lines(self, steps: Collection[int] | None) -> Iterator[bytes]:
+        firsts = self._first_steps()
+        lasts = [*firsts.values(), math.inf][1:]
+        for (name, first), last in zip(firsts.items(), lasts, strict=True):
+            if steps is None or any(first <= step <= last for step in steps):
+                yield from storage.read(self.path / name).splitlines()
+
+    def tail(self) -> bytes:
+        firsts = self._first_steps()
+        return storage.read(self.path / max(firsts)) if firsts else b""
+
+    def _first_steps(self) -> dict[str, int]:
+        return {x: int(x[:9]) for x in storage.objects(self.path) if x[:9].isdigit()}
+
+
+class _FileEvents:
+    def __init__(self, folder: storage.Path, first_step: int) -> None:
+        self._writer = tensorboardX.SummaryWriter(str(folder), purge_step=first_step)
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _BucketEvents:
+    """tensorboardX's own writer for buckets uploads all that it has seen at every flush."""
+
+    def __init__(self, folder: storage.Path, first_step: int) -> None:
+        version = _record(step=first_step, file_version="brain.Event:2")
+        self._parts = _Parts(folder, "events.out.tfevents.{part:010}.rljax", version)
+        # This tells TensorBoard to drop what earlier files hold from this step on.
+        restart = _record(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        self._parts.append(first_step, restart)
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        values = [{"tag": name, "simple_value": float(x)} for name, x in metrics.items()]
+        self._parts.append(step, _record(step=step, summary={"value": values}))
+
+    def close(self) -> None:
+        pass
+
+
+def _record(**fields: Any) -> bytes:
+    """An event as a TFRecord: its length and itself, each followed by a checksum."""
+    event = Event(wall_time=time.time(), **fields).SerializeToString()
+    length = struct.pack("<Q", len(event))
+    return b"".join(x + struct.pack("<I", masked_crc32c(x)) for x in (length, event))
