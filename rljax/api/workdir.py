@@ -249,7 +249,7 @@ class Workdir:
             problem = "has no checkpoint yet" if self.record() else "is not an rljax work folder"
             raise InputError(f"{self.path} {problem}")
         if jax.process_count() > 1:
-            self._require_shared(storage.exists(self.checkpoints / str(step)))
+            self._require_shared(storage.exists(self.path / "model"))
         return step
 
 

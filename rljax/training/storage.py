@@ -164,9 +164,11 @@ def check_claim() -> None:
 @contextlib.contextmanager
 def _bucket(path: Path) -> Iterator[Any]:
     """The gcsfs file system that Orbax uses too. Any failure but a missing file is one line."""
-    system, logger = None, logging.getLogger("gcsfs")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)  # It logs a traceback for what it also raises.
+    system = None
+    # These log, with tracebacks, what they also raise.
+    levels = {x: x.level for x in map(logging.getLogger, ("gcsfs", "google.auth"))}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
     try:
         system = backend.fsspec_backend.fs(path)
         # Its listings would never expire, though TensorStore and other hosts write behind its back.
@@ -187,4 +189,5 @@ def _bucket(path: Path) -> Iterator[Any]:
             )
         raise InputError(f"cannot use {path}: {cause}") from error
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
