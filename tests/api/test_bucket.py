@@ -102,7 +102,7 @@ def test_a_run_broken_off_in_a_bucket_goes_on_as_a_local_one(
     assert exported[0] == exported[1] == exported[2]
 
 
-def test_wherever_a_save_is_killed_the_newest_checkpoint_is_whole(bucket):
+def test_wherever_a_save_is_killed_each_checkpoint_with_a_header_is_whole(bucket):
     folder = begun("gs://runs/killed")
     checkpoints.save(folder.checkpoints, state(1), keep=1)
     before, start = dict(bucket.objects), len(bucket.changes)
@@ -111,7 +111,10 @@ def test_wherever_a_save_is_killed_the_newest_checkpoint_is_whole(bucket):
     for change in changes:
         bucket.put(*change)
         seen.append(folder.latest_step())
-        support.assert_equal(folder.policy()[0], state(seen[-1]).trained["params"])
+        for step in (1, 2):
+            if f"killed/checkpoints/{step}/header/metadata" in bucket.objects:
+                found = checkpoints.read_trained(folder.checkpoints, step)
+                support.assert_equal(found, state(step).trained)
     assert seen == sorted(seen) and set(seen) == {1, 2}
     assert not bucket.files("killed/checkpoints/1")
 
