@@ -17,6 +17,8 @@ setuptools.setup(
     package_data={"rljax": ["py.typed"]},
     install_requires=(HERE / "requirements.txt").read_text().splitlines(),
     extras_require={
+        "tpu": ["jax[tpu]"],
+        "cuda": ["jax[cuda12]"],
         "test": ["hypothesis", "pytest", "pytest-xdist"],
         "lint": ["import-linter", "mypy", "ruff"],
         "oracles": ["math-verify", "peft", "torch==2.13.0", "trl>=1.20,<1.21"],

@@ -1,11 +1,12 @@
 """The (data, fsdp, tensor) mesh, and one table that places every array on it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rljax.errors import InputError
@@ -13,12 +14,15 @@ from rljax.errors import InputError
 ROWS = ("data", "fsdp")
 TENSOR = "tensor"
 
-# Logical axis to mesh axis. Decoding keeps whole rows of weights on each data shard, so that its
-# loop gathers none.
-TRAINING = {"width": "fsdp", "heads": TENSOR, "mlp": TENSOR, "vocab": TENSOR}
-DECODING = {"heads": TENSOR, "mlp": TENSOR, "vocab": TENSOR}
+Rules = Mapping[str, tuple[str, ...]]
 
-_LOGICAL_AXES = {
+# Logical axis to mesh axes. Decoding keeps whole rows of weights on each data shard, so that its
+# loop gathers none.
+DECODING: Rules = {"rows": ROWS, "heads": (TENSOR,), "mlp": (TENSOR,), "vocab": (TENSOR,)}
+TRAINING: Rules = {**DECODING, "width": ("fsdp",)}
+
+# An array's kind to its logical axes. A kind of weight is the weight's name.
+_LOGICAL_AXES: dict[str, tuple[str | None, ...]] = {
     "embedding": ("vocab", "width"),
     "unembedding": ("vocab", "width"),
     "q": ("width", "heads"),
@@ -28,23 +32,38 @@ _LOGICAL_AXES = {
     "gate": ("width", "mlp"),
     "up": ("width", "mlp"),
     "down": ("mlp", "width"),
+    "rows": ("rows",),
+    "steps": (None, "rows"),
+    "heads": ("rows", None, "heads"),
+    "mlp": ("rows", None, "mlp"),
+    "logits": ("rows", "vocab"),
+    "pool": ("heads", "rows"),
 }
 
 
-def make_mesh(data: int = -1, fsdp: int = 1, tensor: int = 1) -> Mesh:
+def make_mesh(
+    data: int = -1, fsdp: int = 1, tensor: int = 1, devices: Sequence[Any] | None = None
+) -> Mesh:
     """A mesh of the given sizes. One size may be -1, which takes all the devices that are left."""
-    devices = jax.devices()
+    devices = jax.devices() if devices is None else devices
     sizes = [data, fsdp, tensor]
     fixed = math.prod(size for size in sizes if size != -1)
     valid = all(size > 0 or size == -1 for size in sizes) and sizes.count(-1) <= 1
+    asked = f"mesh data={data}, fsdp={fsdp}, tensor={tensor}"
     if not valid or fixed > len(devices) or (-1 in sizes and len(devices) % fixed):
         raise InputError(
-            f"mesh data={data}, fsdp={fsdp}, tensor={tensor} does not fit {len(devices)} "
-            "device(s): the sizes are positive and multiply to at most that, and one may be -1"
+            f"{asked} does not fit {len(devices)} device(s): the sizes are positive and multiply "
+            "to at most that, and one may be -1"
         )
     shape = [len(devices) // fixed if size == -1 else size for size in sizes]
-    automatic = (jax.sharding.AxisType.Auto,) * 3
-    return jax.make_mesh(shape, (*ROWS, TENSOR), automatic, devices=devices[: math.prod(shape)])
+    if math.prod(shape) < len(devices) and jax.process_count() > 1:
+        raise InputError(f"{asked} must use all {len(devices)} devices of the hosts: set one to -1")
+    grid = np.array(devices[: math.prod(shape)]).reshape(shape)
+    one_slice = len({getattr(device, "slice_index", 0) for device in devices}) == 1
+    if devices[0].platform == "tpu" and grid.size == len(devices) and one_slice:
+        # Follows the chips' links. Elsewhere the order of hosts keeps the tensor axis inside one.
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, (*ROWS, TENSOR), axis_types=(jax.sharding.AxisType.Auto,) * 3)
 
 
 def row_shards(mesh: Mesh) -> int:
@@ -52,9 +71,30 @@ def row_shards(mesh: Mesh) -> int:
     return math.prod(mesh.shape[axis] for axis in ROWS)
 
 
-def tensor_axis(mesh: Mesh, size: int) -> str | None:
-    """The tensor axis if it divides `size`; otherwise such an array is replicated over it."""
-    return TENSOR if size % mesh.shape[TENSOR] == 0 else None
+def teams(mesh: Mesh) -> dict[frozenset[int], list[int]]:
+    """The row shards, by the hosts that hold a part of each."""
+    found: dict[frozenset[int], list[int]] = {}
+    for shard, devices in enumerate(mesh.devices.reshape(row_shards(mesh), -1)):
+        found.setdefault(frozenset(device.process_index for device in devices), []).append(shard)
+    return found
+
+
+def spec(kind: str, shape: Sequence[int], mesh: Mesh, rules: Rules = TRAINING) -> PartitionSpec:
+    """How such an array is split. An axis that its mesh axes do not divide is kept whole."""
+    parts = []
+    for logical, size in zip(_LOGICAL_AXES[kind], shape, strict=False):
+        axes = rules.get(logical or "", ())
+        divides = axes and size % math.prod(mesh.shape[axis] for axis in axes) == 0
+        parts.append(axes if divides else None)
+    return PartitionSpec(*parts)
+
+
+def constrain(tree: Any, kind: str, mesh: Mesh | None) -> Any:
+    """Inside `jax.jit`, places every leaf as its kind."""
+    if mesh is None:
+        return tree
+    where = jax.tree.map(lambda x: NamedSharding(mesh, spec(kind, x.shape, mesh)), tree)
+    return jax.lax.with_sharding_constraint(tree, where)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -62,20 +102,15 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
-def shardings(tree: Any, mesh: Mesh, rules: dict[str, str] = TRAINING) -> Any:
+def shardings(tree: Any, mesh: Mesh, rules: Rules = TRAINING) -> Any:
     """A sharding for each leaf of model variables, or of optimiser state that mirrors them."""
 
     def place(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
         names = [getattr(key, "key", "") for key in path[-2:]]
         name = names[0] if names[-1:] == ["kernel"] else "".join(names[-1:])
-        if name not in _LOGICAL_AXES or np.ndim(leaf) != 2:
+        if name not in _LOGICAL_AXES or len(getattr(leaf, "shape", ())) != 2:
             return replicated(mesh)
-        axes = (rules.get(axis) for axis in _LOGICAL_AXES[name])
-        spec = [
-            axis if axis and size % mesh.shape[axis] == 0 else None
-            for axis, size in zip(axes, leaf.shape, strict=True)
-        ]
-        return NamedSharding(mesh, PartitionSpec(*spec))
+        return NamedSharding(mesh, spec(name, leaf.shape, mesh, rules))
 
     return jax.tree_util.tree_map_with_path(place, tree)
 
@@ -85,3 +120,27 @@ def per_shard(function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: An
     if mesh.size == 1:
         return function
     return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+
+def from_host(source: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """An array typed and placed as `like`. Of `source`, only this host's shards are indexed."""
+    holders: dict[str, list[Any]] = {}
+    indices = like.sharding.addressable_devices_indices_map(like.shape)
+    for device, index in indices.items():
+        holders.setdefault(str(index), []).append(device)
+    shards = []
+    for devices in holders.values():
+        # Always a copy: a CPU device may adopt a host array's memory, which two must never share.
+        part = source[indices[devices[0]]]
+        shards += [jax.device_put(np.array(part, like.dtype, order="C"), x) for x in devices]
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
+
+
+def to_host(x: jax.Array) -> np.ndarray:
+    """This host's shards of `x`, with zeros in place of the others."""
+    if x.is_fully_addressable:
+        return np.asarray(x)
+    whole = np.zeros(x.shape, x.dtype)
+    for shard in x.addressable_shards:
+        whole[shard.index] = shard.data
+    return whole

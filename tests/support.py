@@ -8,6 +8,8 @@ import tempfile
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from etils import epath
 
 import rljax
 from rljax import models, sharding
@@ -102,6 +104,19 @@ def training_lines(workdir):
     return lines(workdir / "metrics.jsonl", "step_seconds")
 
 
+def first_moments(workdir, step):
+    """Adam's mean of the gradients. Unlike the weights, it shows their sizes too."""
+    import orbax.checkpoint as ocp
+
+    path = workdir / "checkpoints" / str(step) / "phases"
+    names = ocp.PyTreeCheckpointHandler().metadata(epath.Path(path)).tree
+    as_numpy = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
+    stored = ocp.PyTreeCheckpointer().restore(path, restore_args=as_numpy)
+    moments = {name: x for name, x in stored.items() if "-mu-" in name}
+    assert max(abs(x).max() for x in moments.values()) > 1e-3
+    return moments
+
+
 @contextlib.contextmanager
 def compilations():
     """A list that grows with each program compiled or read from the persistent cache."""
@@ -116,6 +131,17 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def interpreting(name, strictly=True):
+    """The TPU's own interpreter fills fresh memory with NaN and refuses reads out of bounds."""
+    from jax.experimental.pallas import mosaic_gpu, tpu
+
+    if name == "mosaic_gpu" and not hasattr(mosaic_gpu, "InterpretGPUParams"):
+        pytest.skip("jax 0.10 cannot interpret this kernel")
+    if name == "pallas_tpu" and strictly:
+        return tpu.force_tpu_interpret_mode()
+    return contextlib.nullcontext()
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -8,14 +8,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from rljax import data, models, sharding
-from rljax.api import loading
-from rljax.api.config import Config, resolve
+from rljax import data, hosts, models, sharding
+from rljax.api import cluster, loading
+from rljax.api.config import Config, as_json, differences, resolve
 from rljax.errors import InputError
+from rljax.models.config import DecoderConfig
 from rljax.recipes.setup import Setup
+from rljax.rewards import Reward
 from rljax.rollouts.generation import Generator
+from rljax.rollouts.prompts import Prompt
 from rljax.sampling import Sampler, Sampling
 from rljax.task import Task
 from rljax.training import optimizer
@@ -37,7 +41,7 @@ class Plan:
 
     config: ConfigDict
     info: models.ModelInfo
-    read_params: Callable[[], Any]
+    read_params: loading.Reader
     model: models.Model
     setup: Setup
     recipe: Recipe
@@ -52,41 +56,65 @@ def assemble(
 ) -> Plan:
     """Checks the config, reads the data and the model's description, and builds the recipe."""
     config, build = resolve(given)
-    rollout, evaluation = config.rollout, config.eval
-    sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p)
+    _sampling(config)
     mesh = sharding.make_mesh(**config.mesh)
     train_tasks, held_out_tasks = _tasks(config)
+    digests = {"data.train": _digest(train_tasks), "data.eval": _digest(held_out_tasks)}
+    _require_agreement({"config": as_json(config), **digests})
     reward = loading.load_reward(config.reward, train_tasks, held_out_tasks)
     info, read_params = open_model(config.model.name, config.model.tokenizer)
-    lora_scale = config.lora.alpha / (config.lora.rank or 1)
-    model = loading.make_model(info, mesh, config.model.dtype, lora_scale)
-    model = dataclasses.replace(model, trains_all=config.lora.rank == 0)
+    # A template may show the date, and hosts may start on either side of midnight.
+    info.tokenizer.today = hosts.on_first(lambda: info.tokenizer.today)
+    model = make_model(config, info.config, info.tokenizer.vocab_size, mesh, config.model.kernels)
+    loading.require_room(model)
+    cluster.warn_if_unused(mesh)
 
-    limits = {"eval": evaluation.max_new_tokens or rollout.max_new_tokens}
-    if evaluation.long_max_new_tokens > limits["eval"]:
-        limits["eval_long"] = evaluation.long_max_new_tokens
-    if not held_out_tasks or reward is None:
-        limits = {}
-    longest_reply = max(limits.values(), default=0)
+    longest_reply = max(_limits(config, bool(held_out_tasks), reward).values(), default=0)
     rules = (config.data.max_prompt_tokens, config.data.drop_overlong)
-    train = loading.load_prompts(info, train_tasks, rollout.max_new_tokens, *rules)
+    train = loading.load_prompts(info, train_tasks, config.rollout.max_new_tokens, *rules)
     held_out = loading.load_prompts(info, held_out_tasks, longest_reply, *rules)
     first = train[0].task.prompt
     if info.tokenizer.has_chat_template and first and isinstance(first, str):
         logger.info("Prompts are plain text; data.chat=always would ask them as a chat")
+    parts = put_together(config, build, model, info.tokenizer, train, held_out, reward)
+    return Plan(config, info, read_params, model, *parts, digests)
 
+
+def make_model(
+    config: ConfigDict, shape: DecoderConfig, vocab_size: int, mesh: Mesh, kernels: str
+) -> models.Model:
+    """The model that a config trains."""
+    lora_scale = config.lora.alpha / (config.lora.rank or 1)
+    model = loading.make_model(shape, vocab_size, mesh, config.model.dtype, kernels, lora_scale)
+    return dataclasses.replace(model, trains_all=config.lora.rank == 0)
+
+
+def put_together(
+    config: ConfigDict,
+    build: Callable[..., Recipe],
+    model: models.Model,
+    tokenizer: models.Tokenizer,
+    train: Sequence[Prompt],
+    held_out: Sequence[Prompt],
+    reward: Reward | None,
+    sampler_type: type[Sampler] = Sampler,
+) -> tuple[Setup, Recipe, list[Learner], dict[str, Generator]]:
+    """Sizes the sampler and the learners for these prompts, and builds the recipe on them."""
+    rollout, evaluation, sampling, mesh = config.rollout, config.eval, _sampling(config), model.mesh
+    limits = _limits(config, bool(held_out), reward)
+    longest_reply = max(limits.values(), default=0)
     lengths = [len(x.ids) + rollout.max_new_tokens for x in train]
     held_out_lengths = [len(x.ids) + longest_reply for x in held_out] if limits else [0]
-    sampler = Sampler.plan(
+    sampler = sampler_type.plan(
         model,
         max(lengths + held_out_lengths),
         rollout.slots or loading.default_slots(rollout.prompts * rollout.samples, mesh),
         group=rollout.samples,
         typical_length=int(max(np.mean(lengths), np.mean(held_out_lengths))),
-        stop_ids=info.tokenizer.stop_ids,
+        stop_ids=tokenizer.stop_ids,
     )
     generator = Generator(
-        sampler, info.tokenizer, sampling, rollout.samples, rollout.max_new_tokens, rollout.stop
+        sampler, tokenizer, sampling, rollout.samples, rollout.max_new_tokens, rollout.stop
     )
     if evaluation.temperature is not None:
         sampling = dataclasses.replace(sampling, temperature=evaluation.temperature)
@@ -111,9 +139,27 @@ def assemble(
         seed=config.seed,
     )
     recipe = build(setup, **config.method)
-    learners = _learners(config, model, recipe)
-    digests = {"data.train": _digest(train_tasks), "data.eval": _digest(held_out_tasks)}
-    return Plan(config, info, read_params, model, setup, recipe, learners, evaluators, digests)
+    return setup, recipe, _learners(config, model, recipe), evaluators
+
+
+def _sampling(config: ConfigDict) -> Sampling:
+    return Sampling(config.rollout.temperature, config.rollout.top_k, config.rollout.top_p)
+
+
+def _limits(config: ConfigDict, held_out: bool, reward: Reward | None) -> dict[str, int]:
+    """The evaluations that run, and the most new tokens in each."""
+    limits = {"eval": config.eval.max_new_tokens or config.rollout.max_new_tokens}
+    if config.eval.long_max_new_tokens > limits["eval"]:
+        limits["eval_long"] = config.eval.long_max_new_tokens
+    return limits if held_out and reward is not None else {}
+
+
+def _require_agreement(mine: dict[str, Any]) -> None:
+    """Hosts that differ would wait for each other for ever."""
+    first, *others = hosts.gather(mine)
+    for host, other in enumerate(others, 1):
+        if keys := [key.removeprefix("config.") for key in differences(first, other)]:
+            raise InputError(f"hosts 0 and {host} differ in {', '.join(keys)}: give all the same")
 
 
 def _tasks(config: ConfigDict) -> tuple[Sequence[Task], Sequence[Task]]:

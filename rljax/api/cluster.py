@@ -1,17 +1,20 @@
 """Joining the processes of a run, and noticing hardware that it leaves idle."""
 
+import contextlib
 import glob
 import importlib.util
 import logging
 import os
 import re
 import socket
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 from jax._src import hardware_utils
 from jax.sharding import Mesh
 
+from rljax import hosts
 from rljax.errors import InputError, suggest
 
 logger = logging.getLogger("rljax")
@@ -66,6 +69,14 @@ def join(
         if "must be called before" not in str(error):
             raise
         raise InputError("JAX has started already: join the cluster before any use of it") from None
+
+
+@contextlib.contextmanager
+def command() -> Iterator[None]:
+    """Around all that a user can call: nothing is probed, and one host's failure ends all."""
+    skip_absent_tpu()
+    with hosts.together():
+        yield
 
 
 def skip_absent_tpu() -> None:

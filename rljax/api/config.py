@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from rljax import configs, plugins
 from rljax.configs import _base
 from rljax.errors import InputError, suggest
+from rljax.kernels.choice import IMPLEMENTATIONS
 from rljax.recipes import RECIPES
 from rljax.training.loop import Recipe
 
@@ -24,6 +25,7 @@ Config: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
 _FREE = ("recipe", "reward", "data.train", "data.eval")
 _CHOICES = {
     "model.dtype": ("auto", "float32", "bfloat16"),
+    "model.kernels": ("auto", *IMPLEMENTATIONS),
     "rollout.unfinished": ("score", "zero", "mask"),
     "optimizer.schedule": ("constant", "linear", "cosine"),
     "learner.remat": ("auto", "always", "never"),

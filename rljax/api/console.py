@@ -10,6 +10,8 @@ from typing import Any, Self
 import rich.console
 import rich.progress
 
+from rljax import hosts
+
 _SHOWN = ("reward", "truncated", "entropy", "kl", "grad_norm")
 
 
@@ -28,7 +30,7 @@ def notes_after_checks() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(hold)
-    for record in held:
+    for record in held if hosts.is_first() else ():
         logger.handle(record)
 
 
@@ -38,7 +40,9 @@ class Progress:
     def __init__(self, step: int, steps: int) -> None:
         self._steps = steps
         self._seconds: list[float] = []
-        self._console = rich.console.Console(stderr=True, markup=False, highlight=False)
+        self._console = rich.console.Console(
+            stderr=True, markup=False, highlight=False, quiet=not hosts.is_first()
+        )
         self._live = self._console.is_terminal or self._console.is_jupyter
         self._bar = rich.progress.Progress(
             rich.progress.SpinnerColumn(),

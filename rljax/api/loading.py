@@ -1,5 +1,6 @@
-"""What every command loads: a model by name, a reward for some data, and JAX's cache."""
+"""What every command loads: a model on its mesh, a reward for some data, and JAX's cache."""
 
+import dataclasses
 import logging
 import os
 import pathlib
@@ -12,46 +13,113 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from rljax import models, sharding
+from rljax import hosts, models, sharding
 from rljax.api.workdir import Workdir
 from rljax.errors import InputError
-from rljax.models.decoder import Decoder, Variables
+from rljax.kernels import choice, logprobs, paged_attention, tree_attention
+from rljax.models.config import DecoderConfig
+from rljax.models.decoder import Decoder, Variables, init_params
+from rljax.models.model import Kernels
+from rljax.models.pretrained import open_params
 from rljax.rewards import Reward
 from rljax.rollouts.prompts import Prompt, encode, fitting
 from rljax.task import Task
 
 logger = logging.getLogger("rljax")
 
+# From a `placement` of the parameters to the parameters, read shard by shard.
+Reader = Callable[[Any], Any]
 
-def open_model(name: str, tokenizer: str = "") -> tuple[models.ModelInfo, Callable[[], Any]]:
+
+def open_model(name: str, tokenizer: str = "") -> tuple[models.ModelInfo, Reader]:
     """A hub name, model folder or work folder: its description, and a reader of its parameters."""
-    if name and "://" not in name and (run := Workdir.at(name)).record():
-        return run.info(tokenizer), lambda: models.merge_lora(*run.policy())
+    if is_run(name):
+        run = Workdir.at(name)
+        return run.info(tokenizer), run.params
     info = models.load_info(name, tokenizer=tokenizer)
-    return info, lambda: models.load_params(info)
+    return info, lambda like: jax.tree.map(sharding.from_host, open_params(info), like)
+
+
+def is_run(name: str) -> bool:
+    """Whether a model's name is that of a work folder."""
+    could_be = bool(name) and ("://" not in name or name.startswith("gs://"))
+    return could_be and Workdir.at(name).record() is not None
 
 
 def make_model(
-    info: models.ModelInfo, mesh: Mesh, dtype: str, lora_scale: float = 1.0
+    config: DecoderConfig,
+    vocab_size: int,
+    mesh: Mesh,
+    dtype: str,
+    kernels: str = "auto",
+    lora_scale: float = 1.0,
 ) -> models.Model:
     """The model on a mesh. "auto" computes in bfloat16 on accelerators; on CPUs that is slower."""
     if dtype not in ("auto", "float32", "bfloat16"):
         raise InputError(f"dtype must be auto, float32 or bfloat16, not {dtype!r}")
+    device = next(x for x in mesh.devices.flat if x.process_index == jax.process_index())
     if dtype == "auto":
-        dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    decoder = Decoder(info.config, jnp.dtype(dtype), lora_scale)
-    return models.Model(decoder, mesh, info.tokenizer.vocab_size)
+        dtype = "float32" if device.platform == "cpu" else "bfloat16"
+    model = models.Model(Decoder(config, jnp.dtype(dtype), lora_scale), mesh, vocab_size)
+    mine = _device_bytes(device), _kernels(model, device, kernels)
+    # Every host must compile the same programs.
+    sizes, chosen = zip(*hosts.gather(mine), strict=True)
+    agreed = chosen[0] if len(set(chosen)) == 1 else Kernels()
+    return dataclasses.replace(model, kernels=agreed, memory=min(sizes) if all(sizes) else None)
 
 
-def place(variables: Variables, model: models.Model, frozen: bool) -> Variables:
-    """Copies numpy variables onto the mesh. Frozen matrices are kept in the compute precision."""
+def _device_bytes(device: Any) -> int | None:
+    # The attribute is all that a chip has which is only being compiled for.
+    limit = getattr(device, "device_memory_bytes_limit", None) if device.platform == "tpu" else None
+    return limit or (device.memory_stats() or {}).get("bytes_limit")
 
-    def put(x: np.ndarray, where: jax.sharding.Sharding) -> jax.Array:
-        # A CPU device may adopt a host array's memory, which two roles must never share.
+
+def _kernels(model: models.Model, device: Any, name: str) -> Kernels:
+    c, dtype, able = model.config, model.decoder.dtype, choice.candidates(device)
+    if name == "auto":
+        names = tuple(x for x in able if x == "pallas_tpu")
+        sizes = (c.heads // model.kv_heads, c.head_dim, dtype, c.attention_cap)
+        attention = choice.automatic("attention", names, device, _attention_probe, *sizes)
+        return Kernels(logprobs.automatic(device, c.width, dtype, c.logit_cap), attention)
+    if name not in ("xla", *able):
+        raise InputError(
+            f"model.kernels={name} cannot run on {device.device_kind}: "
+            f"choose from {', '.join(('auto', 'xla', *able))}"
+        )
+    return Kernels(name, name if name == "pallas_tpu" else "xla")
+
+
+def _attention_probe(*sizes: Any) -> Any:
+    return tree_attention.probe(*sizes), paged_attention.probe(*sizes)
+
+
+def require_room(model: models.Model) -> None:
+    """Raises if the weights alone would fill a device."""
+    if model.memory is not None and model.weight_bytes() >= model.memory:
+        remedy = "set lora.rank, or " if model.trains_all else ""
+        raise InputError(
+            f"the model needs {model.weight_bytes() / 1e9:.1f} GB on each device, which has "
+            f"{model.memory / 1e9:.1f}: {remedy}split it further (tensor, or in training mesh.fsdp)"
+        )
+
+
+def placement(variables: Variables, model: models.Model, frozen: bool) -> Variables:
+    """How such variables lie on the mesh. Frozen matrices are kept in the compute precision."""
+
+    def describe(x: Any, where: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
         dtype = model.decoder.dtype if frozen and x.ndim > 1 else np.float32
-        return jax.device_put(np.array(x, dtype), where)
+        return jax.ShapeDtypeStruct(x.shape, dtype, sharding=where)
 
-    return jax.tree.map(put, variables, sharding.shardings(variables, model.mesh))
+    return jax.tree.map(describe, variables, sharding.shardings(variables, model.mesh))
+
+
+def random_params(config: DecoderConfig, key: jax.Array, like: Any) -> dict[str, Any]:
+    """A `Reader` of random weights, which are the same on every mesh."""
+
+    def make(key: jax.Array) -> dict[str, Any]:
+        return jax.tree.map(lambda x, to: x.astype(to.dtype), init_params(config, key), like)
+
+    return jax.jit(make, out_shardings=jax.tree.map(lambda x: x.sharding, like))(key)
 
 
 def load_prompts(
@@ -109,5 +177,5 @@ def root_keys(seed: int) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 def default_slots(branches: int, mesh: Mesh) -> int:
     """Replies to decode at once. On a CPU, more than 64 are no faster."""
-    per_shard = 64 if jax.default_backend() == "cpu" else 256
+    per_shard = 64 if mesh.devices.flat[0].platform == "cpu" else 256
     return min(branches, per_shard * sharding.row_shards(mesh))

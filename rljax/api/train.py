@@ -9,15 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
-from rljax import models
-from rljax.api import console, loading
+from rljax import hosts, models, sharding
+from rljax.api import cluster, console, loading
 from rljax.api.assembly import Plan, assemble
 from rljax.api.config import Config, as_json
 from rljax.api.workdir import Workdir
 from rljax.evaluation import held_out
-from rljax.models.decoder import init_params
+from rljax.models.decoder import param_shapes
 from rljax.rollouts.protocol import Experience
 from rljax.training import checkpoints
 from rljax.training.logs import EVAL_SAMPLES, METRICS, SAMPLES, Logs
@@ -26,11 +25,15 @@ from rljax.training.loop import Loop, State
 logger = logging.getLogger("rljax")
 
 
+@cluster.command()
 def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     """Trains, or goes on from the newest checkpoint in `workdir`, and prints how it went.
 
+    With several hosts, each calls this with the same arguments after `jax.distributed.initialize`.
+
     Args:
       config: A config from `load_config`, or anything that `load_config` takes.
+      workdir: A folder, or gs://bucket/path.
 
     Returns:
       "step", and for "eval" and "eval_long", if they ran: "before", "after" and "gain", each with
@@ -59,41 +62,41 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
 def start(plan: Plan, folder: Workdir) -> tuple[Loop, State]:
     """Puts the weights on the mesh: the model's, or those of the folder's newest checkpoint."""
     config, model, step = plan.config, plan.model, folder.latest_step()
-    keeps_initial = config.lora.rank > 0 or plan.recipe.reference
-    shapes = jax.eval_shape(lambda: init_params(model.config, jax.random.key(0)))
+    shapes, read, base = param_shapes(model.config), plan.read_params, config.model.name
     lora = {}
     if config.lora.rank:
         lora = models.init_lora(shapes, config.lora.rank, config.lora.targets, config.seed)
     if step is not None:
         base = (folder.record() or {})["base_model"]
-        params = plan.read_params() if keeps_initial else jax.tree.map(_stand_in, shapes)
     elif config.model.random_init:
-        initialise = jax.jit(functools.partial(init_params, model.config))
-        base, params = "", jax.device_get(initialise(loading.root_keys(config.seed)[0]))
+        key = loading.root_keys(config.seed)[0]
+        base, read = "", functools.partial(loading.random_params, model.config, key)
+    elif (source := pathlib.Path(base).expanduser()).is_dir():
+        base = str(source.resolve())
+
+    initial = {}
+    if lora or plan.recipe.reference:
+        initial = {"params": read(loading.placement(shapes, model, frozen=True))}
+    like = loading.placement({"lora": lora} if lora else {"params": shapes}, model, frozen=False)
+    if step is not None:
+        trained = like
+    elif lora:
+        trained = jax.tree.map(sharding.from_host, {"lora": lora}, like)
     else:
-        base, params = config.model.name, plan.read_params()
-        if (source := pathlib.Path(base).expanduser()).is_dir():
-            base = str(source.resolve())
+        trained = {"params": read(like["params"])}
+    hosts.meet()
     folder.write_record(as_json(config), plan.digests, base, plan.info.tokenizer.today)
     if step is None:
-        folder.begin(plan.info, params if keeps_initial else None)
+        folder.begin(plan.info, initial.get("params"))
 
-    initial = loading.place({"params": params}, model, frozen=True) if keeps_initial else {}
-    trained = loading.place({"lora": lora} if lora else {"params": params}, model, frozen=False)
-    del params
     # A new adapter changes nothing, so with LoRA the frozen weights are the reference too.
     others = {"reference": initial} if plan.recipe.reference else {}
     key = loading.root_keys(config.seed)[1]
     loop = Loop(plan.recipe, plan.learners, initial if lora else {}, others, key, config.steps)
-    state = loop.init(trained)
-    if step is not None:
-        logger.info("Resuming from step %d", step)
-        state = checkpoints.restore(folder.checkpoints, step, state)
-    return loop, state
-
-
-def _stand_in(shape: jax.ShapeDtypeStruct) -> np.ndarray:
-    return np.broadcast_to(np.float32(0), shape.shape)
+    if step is None:
+        return loop, loop.init(trained)
+    logger.info("Resuming from step %d", step)
+    return loop, checkpoints.restore(folder.checkpoints, step, loop.abstract(trained))
 
 
 def _run(plan: Plan, loop: Loop, state: State, folder: Workdir, logs: Logs) -> None:
@@ -122,7 +125,7 @@ def _run(plan: Plan, loop: Loop, state: State, folder: Workdir, logs: Logs) -> N
 def _evaluate(plan: Plan, loop: Loop, state: State, logs: Logs) -> dict[str, float]:
     """Every evaluation has the same keys, so that two of them differ only by the weights."""
     setup, context, key = plan.setup, loop.context(state), loading.root_keys(plan.config.seed)[2]
-    done = {name for line in logs.read(METRICS) if line["step"] == state.step for name in line}
+    done = {name for line in logs.read(METRICS, [state.step]) for name in line}
     fresh = not any(name.startswith("eval/") for name in done)
     own = plan.recipe.held_out(context) if plan.recipe.held_out and fresh else {}
     metrics = {f"eval/{name}": value for name, value in own.items()}
@@ -153,15 +156,16 @@ def _records(experience: Experience) -> Iterator[dict[str, Any]]:
 
 def _summary(plan: Plan, logs: Logs) -> dict[str, Any]:
     steps = plan.config.steps
-    records = [x for x in logs.read(EVAL_SAMPLES) if x["step"] in (0, steps)]
+    records = list(logs.read(EVAL_SAMPLES, (0, steps)))
     summary: dict[str, Any] = {"step": steps}
     for prefix, generator in plan.evaluators.items():
         before, after = (
             [x for x in records if (x["eval"], x["step"]) == (prefix, step)] for step in (0, steps)
         )
         if comparison := held_out.compare(before, after):
-            if prefix == "eval":
-                console.print_examples(before, after)
-            console.print_comparison(comparison, generator.max_new_tokens)
+            if hosts.is_first():
+                if prefix == "eval":
+                    console.print_examples(before, after)
+                console.print_comparison(comparison, generator.max_new_tokens)
             summary[prefix] = comparison
     return summary

@@ -1,18 +1,18 @@
 """Using a model: evaluating it, sampling from it and exporting it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rljax import models, sharding
-from rljax.api import console, loading
+from rljax import hosts, models, sharding
+from rljax.api import cluster, console, loading
 from rljax.api.workdir import Workdir
 from rljax.data import Layout, load_held_out
 from rljax.errors import InputError
 from rljax.evaluation import held_out
-from rljax.models.decoder import Variables
+from rljax.models.decoder import Variables, param_shapes
 from rljax.rollouts.generation import Generator
 from rljax.rollouts.prompts import Prompt
 from rljax.sampling import Sampler, Sampling
@@ -21,6 +21,7 @@ from rljax.task import Task, Text
 Path = str | os.PathLike[str]
 
 
+@cluster.command()
 def evaluate(
     model: Path,
     data: Any,
@@ -39,6 +40,7 @@ def evaluate(
     drop_overlong: bool = False,
     tokenizer: str = "",
     dtype: str = "auto",
+    tensor: int = 1,
 ) -> dict[str, float]:
     """Scores `samples` replies to each question.
 
@@ -47,6 +49,7 @@ def evaluate(
       data: Anything that `data.train` takes. Of a generated task, the held-out split is used.
       limit: Use at most this many questions, a fixed sample of them. 0 uses all.
       unfinished: "zero" gives 0 to a reply that was cut off; "score" treats it like any other.
+      tensor: The number of devices that share each copy of the weights.
 
     Returns:
       "reward", the mean over questions, with its 95% interval "reward_low" to "reward_high"; each
@@ -63,12 +66,15 @@ def evaluate(
             raise InputError("the data has no answers: set answer_column, or reward=file.py:name")
         info, read_params = loading.open_model(os.fspath(model), tokenizer)
         prompts = loading.load_prompts(info, tasks, max_new_tokens, 0, drop_overlong)
-        generator = _generator(info, prompts, sampling, samples, max_new_tokens, stop, dtype)
+        generator = _generator(
+            info, prompts, sampling, samples, max_new_tokens, stop, dtype, tensor
+        )
         variables, key = _variables(generator, read_params), loading.root_keys(seed)[2]
     metrics, _ = held_out.evaluate(generator, variables, prompts, scorer, key, unfinished)
     return metrics | {"samples": samples}
 
 
+@cluster.command()
 def sample(
     model: Path,
     prompt: Text,
@@ -82,6 +88,7 @@ def sample(
     chat: bool = True,
     tokenizer: str = "",
     dtype: str = "auto",
+    tensor: int = 1,
 ) -> str:
     """One reply.
 
@@ -90,17 +97,19 @@ def sample(
       prompt: Text or a conversation.
       max_new_tokens: The reply also ends when the model's positions are used up.
       chat: Whether text is asked as a user's turn, if the model has a chat template.
+      tensor: The number of devices that share each copy of the weights.
     """
     sampling = Sampling(temperature, top_k, top_p)
     _check(max_new_tokens=(max_new_tokens, 1))
     info, read_params = loading.open_model(os.fspath(model), tokenizer)
     prompts = loading.load_prompts(info, [Task(prompt, chat=chat, origin="prompt")], 1, 0, False)
     new = min(max_new_tokens, info.config.max_positions - len(prompts[0].ids))
-    generator = _generator(info, prompts, sampling, 1, new, stop, dtype)
+    generator = _generator(info, prompts, sampling, 1, new, stop, dtype, tensor)
     replies, _ = generator(_variables(generator, read_params), prompts, loading.root_keys(seed)[2])
     return replies[0].text
 
 
+@cluster.command()
 def export(workdir: Path, out: Path, *, adapter: bool = False) -> None:
     """Writes a run's newest checkpoint as a folder that transformers loads.
 
@@ -110,11 +119,13 @@ def export(workdir: Path, out: Path, *, adapter: bool = False) -> None:
     """
     run = Workdir.at(workdir)
     info, base = run.info(), (run.record() or {})["base_model"]
-    if adapter and (not base or Workdir.at(base).record()):
+    if adapter and (not base or loading.is_run(base)):
         source = "a work folder" if base else "random weights"
         raise InputError(f"the run began from {source}, which peft cannot load: export it merged")
     params, lora, scale = run.policy()
-    models.export(info, params, out, lora=lora, lora_scale=scale, adapter_only=adapter, base=base)
+    if hosts.is_first():
+        options = {"lora": lora, "lora_scale": scale, "adapter_only": adapter, "base": base}
+        models.export(info, params, out, **options)
 
 
 def _check(**bounded: tuple[int, int]) -> None:
@@ -131,8 +142,12 @@ def _generator(
     max_new_tokens: int,
     stop: Sequence[str],
     dtype: str,
+    tensor: int,
 ) -> Generator:
-    model = loading.make_model(info, sharding.make_mesh(), dtype)
+    mesh = sharding.make_mesh(tensor=tensor)
+    model = loading.make_model(info.config, info.tokenizer.vocab_size, mesh, dtype)
+    loading.require_room(model)
+    cluster.warn_if_unused(mesh)
     lengths = [len(prompt.ids) + max_new_tokens for prompt in prompts]
     # Rounded up, so that similar prompts find their program in the compilation cache.
     longest, typical = (int(-(-x // 64) * 64) for x in (max(lengths), np.mean(lengths)))
@@ -148,7 +163,8 @@ def _generator(
     return Generator(sampler, info.tokenizer, sampling, samples, max_new_tokens, strings)
 
 
-def _variables(generator: Generator, read_params: Callable[[], Any]) -> Variables:
-    params = read_params()
+def _variables(generator: Generator, read_params: loading.Reader) -> Variables:
+    model = generator.sampler.model
+    params = read_params(loading.placement(param_shapes(model.config), model, frozen=True))
     loading.use_compilation_cache()
-    return loading.place({"params": params}, generator.sampler.model, frozen=True)
+    return {"params": params}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,13 @@ Options = dict[str, Any]
 # A flag that is not given is not passed on, so its default has one home: the Python function.
 _FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
     "config": (flags.DEFINE_string, "A shipped config's name, or a .py or .json file."),
-    "workdir": (flags.DEFINE_string, "The run's folder."),
+    "workdir": (flags.DEFINE_string, "The run's folder, or gs://BUCKET/FOLDER."),
+    "topology": (flags.DEFINE_string, "The TPU to compile for, such as v5e:2x4 or v6e:8x8."),
+    "cluster": (flags.DEFINE_string, "tpu or slurm: joins the hosts of the pod or the job."),
+    "coordinator": (flags.DEFINE_string, "HOST:PORT of process 0, to join hosts by hand."),
+    "num_processes": (flags.DEFINE_integer, "With --coordinator: how many there are."),
+    "process_id": (flags.DEFINE_integer, "With --coordinator: this one's number, from 0."),
+    "tensor": (flags.DEFINE_integer, "Devices that share each copy of the weights; 1 by default."),
     "out": (flags.DEFINE_string, "A new or empty folder."),
     "adapter": (flags.DEFINE_bool, "Write only the LoRA adapter, for peft."),
     "model": (flags.DEFINE_string, "A hub name, a model folder or a work folder."),
@@ -51,14 +58,19 @@ _SAMPLING = (
     "seed",
     "tokenizer",
     "dtype",
+    "tensor",
 )
+_CLUSTER = ("cluster", "coordinator", "num_processes", "process_id")
 
 
 class Command(NamedTuple):
-    """`run` gets the flags that were given, with "overrides" and "arguments" if it has any."""
+    """`run` gets the flags that were given, with "overrides" and "arguments" if it has any.
+
+    It may return an exit code.
+    """
 
     usage: str
-    run: Callable[[Options], None]
+    run: Callable[[Options], int | None]
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
 
@@ -77,13 +89,38 @@ def _layout(options: Options) -> data.Layout:
     return data.Layout(**{name: options.pop(name) for name in _LAYOUT if name in options})
 
 
+def _join(options: Options) -> bool:
+    """Joins the other hosts, if there are any, and says whether this is the one that prints."""
+    from rljax import hosts
+    from rljax.api import cluster
+
+    cluster.join(**{name: options.pop(name) for name in _CLUSTER if name in options})
+    if not hosts.is_first():
+        logging.getLogger("rljax").setLevel(logging.ERROR)
+    return hosts.is_first()
+
+
 def _train(options: Options) -> None:
+    _join(options)
     rljax.train(rljax.load_config(options["config"], options.get("overrides")), options["workdir"])
 
 
 def _eval(options: Options) -> None:
-    layout = _layout(options)
-    print(json.dumps(rljax.evaluate(**options, layout=layout)))
+    prints, layout = _join(options), _layout(options)
+    metrics = rljax.evaluate(**options, layout=layout)
+    if prints:
+        print(json.dumps(metrics))
+
+
+def _plan(options: Options) -> int:
+    from rljax.api.plan import plan
+    from rljax.cli.plan_table import describe
+
+    report = plan(
+        rljax.load_config(options["config"], options.get("overrides")), options["topology"]
+    )
+    print(describe(report))
+    return 0 if report.fits else 1
 
 
 def _sample(options: Options) -> None:
@@ -92,6 +129,10 @@ def _sample(options: Options) -> None:
 
 
 def _export(options: Options) -> None:
+    import jax
+
+    # The run may still have the accelerators.
+    jax.config.update("jax_platforms", "cpu")
     rljax.export(**options)
 
 
@@ -105,12 +146,21 @@ COMMANDS = {
         "--config=NAME_OR_FILE --workdir=DIR [--config.KEY=VALUE ...]",
         _train,
         ("config", "workdir"),
+        _CLUSTER,
+    ),
+    "plan": Command(
+        "--config=NAME_OR_FILE --topology=v5e:2x4 [--config.KEY=VALUE ...]",
+        _plan,
+        ("config", "topology"),
     ),
     "eval": Command(
         "--model=M --data=D [--samples=K] [--max_new_tokens=T] [--limit=N]",
         _eval,
         ("model", "data"),
-        ("samples", "limit", "reward", "unfinished", "drop_overlong", *_SAMPLING, *_LAYOUT),
+        (
+            *("samples", "limit", "reward", "unfinished", "drop_overlong"),
+            *(*_SAMPLING, *_LAYOUT, *_CLUSTER),
+        ),
     ),
     "sample": Command(
         "--model=M --prompt=TEXT [--temperature=0] [--max_new_tokens=T]",

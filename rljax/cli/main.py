@@ -24,9 +24,10 @@ def main() -> NoReturn:
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Runs a command and returns its exit code: 2 for a mistake in the input."""
+    """Runs a command and returns its exit code: 2 for a mistake, 1 for a plan that fails."""
+    code = 0
     try:
-        _dispatch(list(arguments))
+        code = _dispatch(list(arguments)) or 0
         sys.stdout.flush()
     except (InputError, flags.Error) as error:
         print("rljax: error:", *str(error).split("\n"), file=sys.stderr)
@@ -36,10 +37,10 @@ def run(arguments: Sequence[str]) -> int:
         return 130
     except BrokenPipeError:  # As in `rljax data FILE | head`. Python would flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+    return code
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _dispatch(arguments: list[str]) -> int | None:
     if not arguments:
         raise InputError(f"give a command: {', '.join(COMMANDS)}; --help says more")
     name, *rest = arguments
@@ -56,14 +57,15 @@ def _dispatch(arguments: list[str]) -> None:
         print(f"rljax {name} {command.usage}\n")
         print(*(f"  --{flag:20}{values[flag].help}" for flag in values), sep="\n")
     else:
-        COMMANDS[name].run(_options(name, rest))
+        return COMMANDS[name].run(_options(name, rest))
+    return None
 
 
 def _options(name: str, arguments: list[str]) -> Options:
     command, overrides, others = COMMANDS[name], {}, []
     while arguments:
         argument = arguments.pop(0)
-        if name == "train" and argument.startswith("--config."):
+        if "config" in command.required and argument.startswith("--config."):
             key, equals, value = argument.removeprefix("--config.").partition("=")
             if not equals:
                 bare = not arguments or arguments[0].startswith("--")

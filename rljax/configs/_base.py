@@ -21,6 +21,7 @@ def get_config(recipe: str) -> ConfigDict:
             "tokenizer": "",
             "random_init": False,
             "dtype": "auto",
+            "kernels": "auto",
         },
         "lora": {"rank": 0, "alpha": 16.0, "targets": ("q", "k", "v", "out", "gate", "up", "down")},
         "data": {

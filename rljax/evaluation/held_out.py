@@ -10,7 +10,7 @@ import numpy as np
 from rljax.evaluation.intervals import mean_interval, paired_interval
 from rljax.models.decoder import Variables
 from rljax.rewards import Reply, Reward
-from rljax.rollouts.generation import Generator, summarise, zero_unfinished
+from rljax.rollouts.generation import Generator, score, summarise, zero_unfinished
 from rljax.rollouts.prompts import Prompt
 
 Record = dict[str, Any]
@@ -28,7 +28,7 @@ def evaluate(
 ) -> tuple[dict[str, float], list[Record]]:
     """Metrics and records. "reward" is the mean over questions, each counted once."""
     replies, _ = generator(variables, prompts, key)
-    scores = reward(replies, step=step, max_steps=steps)
+    scores = score(reward, replies, np.arange(len(replies)) // generator.samples, step, steps)
     if unfinished == "zero":
         scores = zero_unfinished(scores, replies)
     records = [

@@ -1,28 +1,46 @@
 """Attention over pages of cached keys and values."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import einops
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
+from rljax.kernels.choice import Kernel, only_where_it_runs
 from rljax.kernels.softmax import Partial, cap, product
+from rljax.kernels.tree_attention import Rule
 
 
 class Pages(NamedTuple):
-    """One layer's pool: keys and values [K, pages, page size, d]."""
+    """One layer's pool: keys and values [K, pages, page size, d], d perhaps padded."""
 
     keys: jax.Array
     values: jax.Array
 
     def write(self, page: jax.Array, offset: jax.Array, k: jax.Array, v: jax.Array) -> "Pages":
         """Stores k and v [N, K, d] at `page` and `offset` [N]."""
-        return Pages(
-            *(
-                pool.at[:, page, offset].set(new.swapaxes(0, 1))
-                for pool, new in zip(self, (k, v), strict=True)
-            )
-        )
+        heads, pages, size, lanes = self.keys.shape
+        # As rows of a matrix: for any other scatter a TPU would lay the whole pool out anew.
+        rows = ((jnp.arange(heads) * pages + page[:, None]) * size + offset[:, None]).ravel()
+
+        def put(pool: jax.Array, new: jax.Array) -> jax.Array:
+            new = jnp.pad(new.reshape(len(rows), -1), ((0, 0), (0, lanes - new.shape[2])))
+            return pool.reshape(-1, lanes).at[rows].set(new).reshape(pool.shape)
+
+        return Pages(put(self.keys, k), put(self.values, v))
+
+    def fill(self, page: jax.Array, new: jax.Array, k: jax.Array, v: jax.Array) -> "Pages":
+        """Stores k and v [N, page size, K, d] in the pages `page` [N], where `new` [N, size]."""
+
+        def put(pool: jax.Array, x: jax.Array) -> jax.Array:
+            x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, pool.shape[3] - x.shape[3])))
+            x = jnp.where(new[..., None], x.transpose(2, 0, 1, 3), pool[:, page])
+            return pool.at[:, page].set(x)
+
+        return Pages(put(self.keys, k), put(self.values, v))
 
     def copy(self, source: jax.Array, target: jax.Array) -> "Pages":
         """Copies whole pages."""
@@ -42,6 +60,7 @@ class Span(NamedTuple):
     stop: jax.Array
 
 
+@functools.partial(jax.jit, static_argnums=(5, 6))
 def attend_pages(
     state: Partial,
     q: jax.Array,
@@ -49,29 +68,68 @@ def attend_pages(
     pages: Pages,
     span: Span,
     stride: int,
-    window: int | None,
-    soft_cap: float | None,
+    rule: Rule,
 ) -> Partial:
-    """Adds a span of the cache to `state`, causally, `stride` pages at a time up to the longest.
+    """Adds a span of the cache to `state`, causally.
+
+    A reader reads no page past the end of its span, and none that lies wholly before its window.
 
     Args:
       state: Attention so far, shaped like `q`.
       q: [K, B, Q, d] scaled queries. All Q queries of a reader share one read of its pages.
       positions: [B, Q] of the queries.
+      stride: The pages that the XLA path takes at a time.
     """
-    tokens = stride * pages.keys.shape[2]
-    table = jnp.pad(span.table, ((0, 0), (0, -span.table.shape[1] % stride)))
+    size, head_dim = pages.keys.shape[2], q.shape[3]
+    last = jnp.maximum(span.stop - span.start - 1, 0) // size
+    first = jnp.zeros_like(last)
+    if rule.window is not None:
+        first = jnp.clip((positions.min(1) - rule.window + 1 - span.start) // size, 0, last)
+    if rule.kernel.name != "xla":
+        from rljax.kernels.pallas import paged_tpu
+
+        q = only_where_it_runs(rule.kernel, q)
+        return state.merge(paged_tpu.attend(q, positions, pages, span, first, last, rule))
 
     def step(i: jax.Array, state: Partial) -> Partial:
-        numbers = jax.lax.dynamic_slice_in_dim(table, i * stride, stride, axis=1)
+        page = (first + i * stride)[:, None]
+        index = jnp.minimum(page + jnp.arange(stride), last[:, None])
+        numbers = jnp.take_along_axis(span.table, index, 1)
         k, v = (
             einops.rearrange(jnp.take(pool, numbers, 1, mode="clip"), "k b n p d -> k b (n p) d")
             for pool in pages
         )
-        at = span.start[:, None, None] + i * tokens + jnp.arange(tokens)
+        at = (span.start[:, None] + page * size + jnp.arange(stride * size))[:, None]
         seen = (at < span.stop[:, None, None]) & (at <= positions[..., None])
-        if window is not None:
-            seen &= positions[..., None] - at < window
-        return state.add(cap(product("kbqd,kbnd->kbqn", q, k), soft_cap), seen, v)
+        if rule.window is not None:
+            seen &= positions[..., None] - at < rule.window
+        scores = cap(product("kbqd,kbnd->kbqn", q, k[..., :head_dim]), rule.soft_cap)
+        return state.add(scores, seen, v[..., :head_dim])
 
-    return jax.lax.fori_loop(0, -(-(span.stop - span.start).max() // tokens), step, state)
+    steps = jnp.where(span.stop > span.start, (last - first) // stride + 1, 0)
+    return jax.lax.fori_loop(0, steps.max(), step, state)
+
+
+def page_shape(platform: str, head_dim: int) -> tuple[int, int]:
+    """Tokens in a page, and numbers stored per head: a TPU holds whole tiles of 128 lanes."""
+    if platform == "tpu":
+        return 128, head_dim + -head_dim % 128
+    return 16 if platform == "cpu" else 64, head_dim
+
+
+def probe(kernel: Kernel, repeats: int, head_dim: int, dtype: DTypeLike, cap: float | None) -> Any:
+    """Attention of three readers with spans of different lengths, as in decoding and in prefill."""
+    random = np.random.default_rng(0)
+    size, lanes = page_shape(kernel.platform, head_dim)
+
+    def normal(*shape: int) -> jax.Array:
+        return jnp.asarray(random.normal(0, head_dim**-0.25, shape), dtype)
+
+    pages, stop = Pages(*normal(2, 2, 30, size, lanes)), jnp.array([1, 3, 10]) * size - 3
+    span = Span(jnp.asarray(random.permutation(30).reshape(3, 10)), 0 * stop, stop)
+    found = []
+    for queries in (repeats, repeats * size):
+        q, positions = normal(2, 3, queries, head_dim), stop[:, None] - jnp.arange(queries) % 9
+        rule = Rule(5 * size, cap, kernel)
+        found.append(attend_pages(Partial.empty(q.shape), q, positions, pages, span, 2, rule))
+    return [state.result() for state in found]

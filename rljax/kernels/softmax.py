@@ -59,6 +59,12 @@ class Partial(NamedTuple):
         total = self.total * decay + weights.sum(-1, keepdims=True)
         return Partial(peak, total, self.values * decay + product("...qn,...nd->...qd", weights, v))
 
+    def merge(self, other: "Partial") -> "Partial":
+        """Attention over the keys of both."""
+        peak = jnp.maximum(self.peak, other.peak)
+        a, b = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
+        return Partial(peak, a * self.total + b * other.total, a * self.values + b * other.values)
+
     def result(self) -> jax.Array:
         """[..., Q, d]. The total is at least 1 unless no key was seen."""
         return self.values / jnp.maximum(self.total, 1.0)

@@ -47,7 +47,7 @@ def base_of(folder: Path) -> str | None:
 
 
 def merge_adapter(name: str, config: DecoderConfig, params: dict[str, Any]) -> None:
-    """Adds the adapter of a hub name or folder to `params`, in place."""
+    """Adds the adapter of a hub name or folder to the `weights.Stored` in `params`."""
     folder = files.locate(name, [_CONFIG, _WEIGHTS])
     settings, file = files.read_json(folder / _CONFIG), folder / _WEIGHTS
     stored = {layout.short_name(k.removeprefix(_WRAPPER)): k for k in weights.tensor_names(file)}
@@ -63,7 +63,7 @@ def merge_adapter(name: str, config: DecoderConfig, params: dict[str, Any]) -> N
         divisor = math.sqrt(rank) if settings.get("use_rslora") else rank
         b *= settings.get("lora_alpha", 8) / divisor
         for kernel, part in zip(kernels, np.split(b, len(kernels), axis=1), strict=True):
-            kernel += a @ part
+            kernel.changes.append((a, part))
     if stored:
         raise InputError(f"{name}: the adapter tensor {min(stored.values())} is not supported")
 

@@ -21,10 +21,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from rljax.kernels.softmax import cap, precision, product
 from rljax.models.config import DecoderConfig, Rope
+from rljax.sharding import constrain
 
 Variables = Mapping[str, Any]
 
@@ -96,16 +98,18 @@ class Block(nn.Module):
     window: int | None
     lora_scale: float
     attend: Attend
+    mesh: Mesh | None
 
     @nn.compact
     def __call__(self, x: jax.Array, turn: jax.Array | None, cache: Any) -> tuple[jax.Array, Any]:
         c = self.config
 
-        def dense(name: str, features: int, bias: bool, x: jax.Array) -> jax.Array:
-            return Dense(features, bias, c.init_std, self.lora_scale, name=name)(x)
+        def dense(name: str, features: int, bias: bool, x: jax.Array, kind: str) -> jax.Array:
+            y = Dense(features, bias, c.init_std, self.lora_scale, name=name)(x)
+            return constrain(y, kind, self.mesh)
 
         def heads(name: str, count: int, x: jax.Array) -> jax.Array:
-            y = dense(name, count * c.head_dim, c.qkv_bias, x)
+            y = dense(name, count * c.head_dim, c.qkv_bias, x, "heads")
             return einops.rearrange(y, "b t (h d) -> b t h d", h=count)
 
         h = Norm(c, name="attention_norm")(x)
@@ -115,13 +119,13 @@ class Block(nn.Module):
         if turn is not None:
             q, k = _rotate(q, turn), _rotate(k, turn)
         h, cache = self.attend(q * c.query_scale, k, v, cache, self.window)
-        h = dense("out", c.width, c.out_bias, einops.rearrange(h, "b t h d -> b t (h d)"))
+        h = dense("out", c.width, c.out_bias, einops.rearrange(h, "b t h d -> b t (h d)"), "rows")
         x += Norm(c, name="attention_post_norm")(h) if c.post_norms else h
 
         h = Norm(c, name="mlp_norm")(x)
-        up, act = dense("up", c.mlp_width, c.mlp_bias, h), _ACTIVATIONS[c.activation]
-        h = act(dense("gate", c.mlp_width, c.mlp_bias, h)) * up if c.gated else act(up)
-        h = dense("down", c.width, c.mlp_bias, h)
+        up, act = dense("up", c.mlp_width, c.mlp_bias, h, "mlp"), _ACTIVATIONS[c.activation]
+        h = act(dense("gate", c.mlp_width, c.mlp_bias, h, "mlp")) * up if c.gated else act(up)
+        h = dense("down", c.width, c.mlp_bias, h, "rows")
         return x + (Norm(c, name="mlp_post_norm")(h) if c.post_norms else h), cache
 
 
@@ -132,12 +136,14 @@ class Decoder(nn.Module):
       dtype: What products are computed in, whatever the weights are stored in.
       lora_scale: LoRA's alpha / rank.
       remat: Recompute each block in the backward pass instead of keeping its activations.
+      mesh: Where activations are placed. None leaves that to the compiler.
     """
 
     config: DecoderConfig
     dtype: DTypeLike = jnp.float32
     lora_scale: float = 1.0
     remat: bool = False
+    mesh: Mesh | None = None
 
     @nn.compact
     def __call__(
@@ -151,7 +157,7 @@ class Decoder(nn.Module):
         c = self.config
         init = nn.initializers.normal(c.init_std)
         x = _param(self, "embedding", init, c.vocab_size, c.width)[tokens]
-        x = x.astype(self.dtype) * c.embed_scale
+        x = constrain(x.astype(self.dtype), "rows", self.mesh) * c.embed_scale
         if not c.tied:
             _param(self, "unembedding", init, c.vocab_size, c.width)
         if c.learned_positions:
@@ -163,7 +169,7 @@ class Decoder(nn.Module):
         block = nn.remat(Block) if self.remat else Block
         updated = []
         for i, layer in enumerate(c.layers):
-            apply = block(c, layer.window, self.lora_scale, attend, name=f"layer_{i}")
+            apply = block(c, layer.window, self.lora_scale, attend, self.mesh, name=f"layer_{i}")
             x, cache = apply(x, turns[layer.rope], caches[i] if caches else None)
             updated.append(cache)
         return Norm(c, name="final_norm")(x), updated
@@ -179,6 +185,12 @@ def init_params(config: DecoderConfig, key: jax.Array) -> dict[str, Any]:
     """Random float32 parameters."""
     tokens = jnp.zeros((1, 1), jnp.int32)
     return dict(Decoder(config).init(key, tokens, tokens, _causal(config))["params"])
+
+
+@functools.cache
+def param_shapes(config: DecoderConfig) -> dict[str, Any]:
+    """The shapes of `init_params`."""
+    return jax.eval_shape(lambda: init_params(config, jax.random.key(0)))
 
 
 def logits(decoder: Decoder, variables: Variables, tokens: jax.Array) -> jax.Array:

@@ -44,10 +44,20 @@ class Tensor:
     paths: tuple[tuple[str, ...], ...]
     transposed: bool = False
 
-    def split(self, stored: np.ndarray) -> list[np.ndarray]:
-        """The stored array as float32 parameters, one for each path."""
-        parts = np.split(stored.T if self.transposed else stored, len(self.paths), axis=-1)
-        return [np.ascontiguousarray(part, np.float32) for part in parts]
+    @property
+    def part_shape(self) -> tuple[int, ...]:
+        """The shape of each of its parameters."""
+        *rows, columns = self.shape[::-1] if self.transposed else self.shape
+        return (*rows, columns // len(self.paths))
+
+    def locate(self, part: int, index: tuple[slice, ...]) -> tuple[slice, ...]:
+        """Where a block of the parameter `paths[part]` is in the stored array."""
+        *rows, (start, stop) = (
+            x.indices(n)[:2] for x, n in zip(index, self.part_shape, strict=True)
+        )
+        offset = part * self.part_shape[-1]
+        block = (*(slice(*row) for row in rows), slice(offset + start, offset + stop))
+        return block[::-1] if self.transposed else block
 
     def join(self, params: Mapping[str, Any]) -> np.ndarray:
         """The float32 array to store."""

@@ -1,13 +1,28 @@
 """A decoder on a mesh: all that the sampler and the learner need besides weights."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from rljax.errors import InputError
+from rljax import sharding
+from rljax.kernels.choice import Kernel
+from rljax.kernels.tree_attention import Rule, block_size
+from rljax.models import costs
 from rljax.models.config import DecoderConfig
-from rljax.models.decoder import Decoder
+from rljax.models.decoder import Attend, Decoder, Variables, hidden_states
+
+
+class Kernels(NamedTuple):
+    """The implementations of the fused log-softmax and of attention, by name."""
+
+    logprobs: str = "xla"
+    attention: str = "xla"
+    interpret: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,12 +32,15 @@ class Model:
     Attributes:
       vocab_size: The tokenizer's. Embedding rows from here on get no probability.
       trains_all: Whether every weight has optimiser state, which takes most of a device's memory.
+      memory: Bytes on each device. None if it reports no size, as a CPU does not.
     """
 
     decoder: Decoder
     mesh: Mesh
     vocab_size: int
     trains_all: bool = False
+    kernels: Kernels = dataclasses.field(default_factory=Kernels)
+    memory: int | None = None
 
     @property
     def config(self) -> DecoderConfig:
@@ -30,28 +48,65 @@ class Model:
         return self.decoder.config
 
     @property
+    def platform(self) -> str:
+        """The mesh's, which need not be this machine's."""
+        return self.mesh.devices.flat[0].platform
+
+    @property
     def item_bytes(self) -> int:
         """Bytes per activation."""
         return jnp.dtype(self.decoder.dtype).itemsize
 
-    def working_bytes(self, on_cpu: float) -> float:
-        """Room on a device for the cache or for activations, which never exist together.
+    @property
+    def kv_heads(self) -> int:
+        """Key heads as attention sees them: repeated, if the tensor axis can then divide them."""
+        repeated = math.lcm(self.config.kv_heads, self.mesh.shape[sharding.TENSOR])
+        return repeated if self.config.heads % repeated == 0 else self.config.kv_heads
 
-        It is half of what weights and optimiser leave, or `on_cpu` if the device reports no size.
-        """
-        limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
-        if limit is None:
-            return on_cpu
-        c, fsdp, tensor = self.config, self.mesh.shape["fsdp"], self.mesh.shape["tensor"]
-        layer = 2 * (c.heads + c.kv_heads) * c.head_dim + (2 + c.gated) * c.mlp_width
-        count = c.width * (len(c.layers) * layer + (2 - c.tied) * c.vocab_size)
+    @property
+    def logprobs_kernel(self) -> Kernel:
+        """What computes the output head."""
+        return Kernel(self.kernels.logprobs, self.platform, self.kernels.interpret)
+
+    def rule(self, window: int | None) -> Rule:
+        """What computes attention in a layer with this window."""
+        kernel = Kernel(self.kernels.attention, self.platform, self.kernels.interpret)
+        return Rule(window, self.config.attention_cap, kernel)
+
+    def block_size(self, length: int) -> int:
+        """Tokens per block of attention in a row of about this length."""
+        query_bytes = self.config.heads // self.kv_heads * self.config.head_dim * self.item_bytes
+        return block_size(length, self.platform, query_bytes)
+
+    def hidden_states(
+        self,
+        variables: Variables,
+        tokens: jax.Array,
+        positions: jax.Array,
+        attend: Attend,
+        caches: Sequence[Any] | None = None,
+    ) -> tuple[jax.Array, list[Any]]:
+        """The decoder with its activations placed on the mesh. `attend` is given `kv_heads`."""
+        copies = self.kv_heads // self.config.kv_heads
+
+        def repeated(q: jax.Array, k: jax.Array, v: jax.Array, *rest: Any) -> Any:
+            return attend(q, jnp.repeat(k, copies, 2), jnp.repeat(v, copies, 2), *rest)
+
+        decoder = self.decoder.clone(mesh=self.mesh if self.mesh.size > 1 else None)
+        wrapped: Any = repeated if copies > 1 else attend
+        return hidden_states(decoder, variables, tokens, positions, wrapped, caches)
+
+    def weight_bytes(self) -> float:
+        """About what weights, gradients and optimiser take on a device, the decode copy too."""
+        fsdp, tensor = self.mesh.shape["fsdp"], self.mesh.shape[sharding.TENSOR]
         # Trained: float32 weights, two moments and the gradient. Decoding adds a copy over fsdp.
         stored = 16 if self.trains_all else self.item_bytes
         copied = self.item_bytes if self.trains_all or fsdp > 1 else 0
-        needed = count * (stored / fsdp + copied) / tensor
-        if needed >= limit:
-            raise InputError(
-                f"the model needs {needed / 1e9:.1f} GB on each device, which has "
-                f"{limit / 1e9:.1f}: set lora.rank, or raise mesh.fsdp or mesh.tensor"
-            )
-        return (limit - needed) / 2
+        return costs.weights(self.config) * (stored / fsdp + copied) / tensor
+
+    def working_bytes(self, otherwise: float) -> float:
+        """Room on a device for the cache or for activations, which never exist together.
+
+        It is half of what the weights leave, or `otherwise` if the device reports no size.
+        """
+        return otherwise if self.memory is None else max(self.memory - self.weight_bytes(), 0) / 2

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import safetensors
 
 from rljax.errors import InputError
@@ -45,12 +46,7 @@ def load_info(name: str, *, tokenizer: str = "") -> ModelInfo:
       tokenizer: A hub name, folder or SentencePiece file to use instead of the model's own.
     """
     folders = list(_lineage(name).values())
-    if not (folders[-1] / _CONFIG).exists():
-        raise InputError(f"{name} is not a Hugging Face model: it has no {_CONFIG}")
-    hf_config = files.read_json(folders[-1] / _CONFIG)
-    with _about(name):
-        config = families.read_config(hf_config)
-
+    config, hf_config = _read_config(name, folders[-1])
     if tokenizer:
         path = Path(tokenizer).expanduser()
         source = path if path.is_file() else files.locate(tokenizer)
@@ -72,10 +68,30 @@ def load_info(name: str, *, tokenizer: str = "") -> ModelInfo:
         )
 
 
+def load_shape(name: str) -> DecoderConfig:
+    """The decoder's shape, for which a config.json is enough. `name` may be that file."""
+    path = Path(name).expanduser()
+    alone = path.name == _CONFIG and path.is_file()
+    return _read_config(name, path.parent if alone else list(_lineage(name).values())[-1])[0]
+
+
+def _read_config(name: str, folder: Path) -> tuple[DecoderConfig, dict[str, Any]]:
+    if not (folder / _CONFIG).exists():
+        raise InputError(f"{name} is not a Hugging Face model: it has no {_CONFIG}")
+    hf_config = files.read_json(folder / _CONFIG)
+    with _about(name):
+        return families.read_config(hf_config), hf_config
+
+
 def load_params(info: ModelInfo) -> dict[str, Any]:
     """The decoder's "params" as float32 numpy arrays, with any adapter merged in."""
+    return jax.tree.map(weights.Stored.whole, open_params(info))
+
+
+def open_params(info: ModelInfo) -> dict[str, Any]:
+    """The same as `weights.Stored`: checked, but not yet read."""
     base, *adapted = reversed(_lineage(info.name))
-    params = weights.read_params(base, info.config)
+    params = weights.open_params(base, info.config)
     for name in adapted:
         adapters.merge_adapter(name, info.config, params)
     return params

@@ -1,6 +1,7 @@
 """Reads and writes safetensors checkpoints, a tensor or a shard at a time."""
 
 import contextlib
+import dataclasses
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -25,8 +26,40 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 _UNUSED = re.compile(r"(\.inv_freq|\.attn\.(masked_)?bias)$|^(vision_tower|multi_modal_projector)")
 
 
-def read_params(name: str, config: DecoderConfig) -> dict[str, Any]:
-    """The float32 parameters of a hub model or folder. Every tensor must be accounted for."""
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """A parameter in a file. Indexing it with a slice per axis reads that block and no more.
+
+    Attributes:
+      part: Which of the tensor's parameters it is.
+      changes: Float32 pairs (a, b) whose products are added to it.
+    """
+
+    file: Path
+    key: str
+    tensor: layout.Tensor
+    part: int
+    changes: list[tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=list)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The parameter's."""
+        return self.tensor.part_shape
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        block = read_tensor(self.file, self.key, self.tensor.locate(self.part, index))
+        block = block.T if self.tensor.transposed else block
+        for a, b in self.changes:
+            block = block.astype(np.float32) + a[index[0]] @ b[:, index[1]]
+        return block
+
+    def whole(self) -> np.ndarray:
+        """All of it, in float32."""
+        return np.ascontiguousarray(self[(slice(None),) * len(self.shape)], np.float32)
+
+
+def open_params(name: str, config: DecoderConfig) -> dict[str, Any]:
+    """The `Stored` parameters of a hub model or folder. Every tensor must be accounted for."""
     stored: dict[str, tuple[Path, str]] = {}
     for file in _shards(name):
         stored |= {layout.short_name(key): (file, key) for key in tensor_names(file)}
@@ -43,16 +76,13 @@ def read_params(name: str, config: DecoderConfig) -> dict[str, Any]:
 
     params: dict[str, Any] = {}
     for key, tensor in tensors.items():
-        array = read_tensor(*stored[key])
-        if array.shape != tensor.shape:
+        if (shape := _shape(*stored[key])) != tensor.shape:
             raise InputError(
-                f"{name}: {tensor.name} has shape {array.shape}, but config.json implies "
-                f"{tensor.shape}"
+                f"{name}: {tensor.name} has shape {shape}, but config.json implies {tensor.shape}"
             )
-        for path, part in zip(tensor.paths, tensor.split(array), strict=True):
-            layout.insert(params, path, part)
-        # Compared now, while little else is in memory.
-        if head and "embedding" in tensor.paths[0] and not _equal(read_tensor(*head), array):
+        for part, path in enumerate(tensor.paths):
+            layout.insert(params, path, Stored(*stored[key], tensor, part))
+        if head and "embedding" in tensor.paths[0] and not _equal(head, stored[key]):
             raise InputError(
                 f"{name}: {layout.HEAD} differs from the embedding, but config.json ties them; "
                 "set tie_word_embeddings to false"
@@ -84,13 +114,19 @@ def tensor_names(file: Path) -> list[str]:
         return list(tensors.keys())
 
 
-def read_tensor(file: Path, key: str) -> np.ndarray:
+def read_tensor(file: Path, key: str, index: tuple[slice, ...] = ()) -> np.ndarray:
+    whole = all(x == slice(0, n) for x, n in zip(index, _shape(file, key), strict=False))
     # Opened anew each time: the pages of a file that stays mapped count as a second copy.
     with _open(file) as tensors:
-        dtype = tensors.get_slice(key).get_dtype()
-        if dtype not in _FLOATS:
+        return tensors.get_tensor(key) if whole else tensors.get_slice(key)[index]
+
+
+def _shape(file: Path, key: str) -> tuple[int, ...]:
+    with _open(file) as tensors:
+        tensor = tensors.get_slice(key)
+        if (dtype := tensor.get_dtype()) not in _FLOATS:
             raise InputError(f"{file}: {key} is {dtype}; quantised weights are not supported")
-        return tensors.get_tensor(key)
+        return tuple(tensor.get_shape())
 
 
 def write_tensors(tensors: dict[str, np.ndarray], file: Path) -> None:
@@ -99,8 +135,16 @@ def write_tensors(tensors: dict[str, np.ndarray], file: Path) -> None:
     file.chmod(file.parent.stat().st_mode & 0o666)
 
 
-def _equal(a: np.ndarray, b: np.ndarray) -> bool:
-    return np.array_equal(a, b if a.dtype == b.dtype else b.astype(a.dtype))
+def _equal(first: tuple[Path, str], second: tuple[Path, str]) -> bool:
+    """Compares two stored matrices, some rows at a time."""
+    if (shape := _shape(*first)) != _shape(*second):
+        return False
+    for start in range(0, shape[0], 8192):
+        rows = (slice(start, min(start + 8192, shape[0])),)
+        a, b = read_tensor(*first, rows), read_tensor(*second, rows)
+        if not np.array_equal(a, b.astype(a.dtype)):
+            return False
+    return True
 
 
 def _shards(name: str) -> list[Path]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rljax import losses
+from rljax import hosts, losses
 from rljax.errors import InputError
 from rljax.recipes.setup import Setup
 from rljax.rollouts import sources, transforms
@@ -36,7 +36,8 @@ def sft(setup: Setup) -> Recipe:
 
 
 def _examples(setup: Setup, prompts: Sequence[Prompt]) -> list[tuple[Prompt, list[int]]]:
-    examples = [(x, setup.generator.tokenizer.encode_completion(x.task)) for x in prompts]
+    encode, tasks = setup.generator.tokenizer.encode_completion, [x.task for x in prompts]
+    examples = list(zip(prompts, hosts.map_shared(encode, tasks), strict=True))
     lengths = [len(prompt.ids) + len(ids) for prompt, ids in examples]
     limit = setup.generator.sampler.model.config.max_positions
     kept = fitting(prompts, lengths, limit, setup.drop_overlong, "demonstrations")

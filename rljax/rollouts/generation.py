@@ -1,16 +1,20 @@
 """From prompts to scored replies: what training and evaluation share."""
 
+import collections
 import dataclasses
 import functools
+import statistics
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rljax import hosts
+from rljax.batch import Array
 from rljax.models import Tokenizer
 from rljax.models.decoder import Variables
-from rljax.rewards import Reply, Scores
+from rljax.rewards import Reply, Reward, Scores
 from rljax.rollouts.prompts import Prompt
 from rljax.sampling import Sample, Sampler, Sampling
 
@@ -35,10 +39,8 @@ class Generator:
         session = self.sampler.start(variables)
         has_stop = self.has_stop if self.stop else None
         found = session.generate(paths, keys, self.max_new_tokens, self.sampling, has_stop)
-        replies = [
-            reply(self.tokenizer, prompts[i // self.samples], sample.tokens, sample.finished)
-            for i, sample in enumerate(found)
-        ]
+        asked = [prompt for prompt in prompts for _ in range(self.samples)]
+        replies = as_replies(self.tokenizer, asked, [(x.tokens, x.finished) for x in found])
         return [dataclasses.replace(x, text=self._trimmed(x.text)) for x in replies], found
 
     def has_stop(self, ids: Sequence[int]) -> bool:
@@ -54,10 +56,34 @@ class Generator:
         return text
 
 
-def reply(tokenizer: Tokenizer, prompt: Prompt, ids: list[int], finished: bool) -> Reply:
-    """What rewards are shown of some ids."""
-    rendered = tokenizer.render(prompt.ids.tolist())
-    return Reply(prompt.task, tokenizer.decode(ids), ids, finished, rendered)
+def as_replies(
+    tokenizer: Tokenizer, prompts: Sequence[Prompt], ends: Sequence[tuple[list[int], bool]]
+) -> list[Reply]:
+    """What rewards are shown of the ids after each prompt, and of whether they finished."""
+
+    def texts(i: int) -> tuple[str, str]:
+        return tokenizer.decode(ends[i][0]), tokenizer.render(prompts[i].ids.tolist())
+
+    found = zip(prompts, ends, hosts.map_shared(texts, range(len(ends))), strict=True)
+    return [Reply(prompt.task, text, *end, rendered) for prompt, end, (text, rendered) in found]
+
+
+def score(
+    reward: Reward, replies: Sequence[Reply], group_ids: Array, step: int, steps: int
+) -> Scores:
+    """The scores of all replies. Each host scores its share of the groups, and each group whole."""
+    groups, place = np.unique(group_ids, return_inverse=True)
+    mine = hosts.share(len(groups), jax.process_index(), jax.process_count())
+    rows = np.flatnonzero((place >= mine.start) & (place < mine.stop))
+    found = hosts.gather((rows, reward([replies[i] for i in rows], step=step, max_steps=steps)))
+    order = np.argsort(np.concatenate([rows for rows, _ in found]))
+    total, parts = jax.tree.map(lambda *x: np.concatenate(x)[order], *(x[:2] for _, x in found))
+    logged = collections.defaultdict(list)
+    for _, scores in found:
+        for name, value in scores.metrics.items():
+            logged[name].append(value)
+    metrics = {name: statistics.fmean(values) for name, values in logged.items()}
+    return Scores(total, {name: parts[name] for name in found[0][1].parts}, metrics)
 
 
 def zero_unfinished(scores: Scores, replies: Sequence[Reply]) -> Scores:

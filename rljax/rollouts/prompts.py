@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rljax import hosts
 from rljax.errors import InputError
 from rljax.models import Tokenizer
 from rljax.task import Task
@@ -23,12 +24,13 @@ class Prompt(NamedTuple):
 
 def encode(tokenizer: Tokenizer, tasks: Sequence[Task]) -> list[Prompt]:
     """Tokenises each prompt once. A question asked as a chat becomes a conversation."""
-    prompts = []
+    asked = []
     for task in tasks:
         if task.chat and isinstance(task.prompt, str) and tokenizer.has_chat_template:
             task = dataclasses.replace(task, prompt=[{"role": "user", "content": task.prompt}])
-        prompts.append(Prompt(task, np.array(tokenizer.encode_prompt(task), np.int32)))
-    return prompts
+        asked.append(task)
+    ids = hosts.map_shared(lambda task: np.array(tokenizer.encode_prompt(task), np.int32), asked)
+    return list(map(Prompt, asked, ids))
 
 
 def fitting(

@@ -14,7 +14,7 @@ from rljax.batch import Batch
 from rljax.data import TaskSource
 from rljax.errors import InputError
 from rljax.models import Tokenizer
-from rljax.rollouts.generation import Generator, reply
+from rljax.rollouts.generation import Generator, as_replies
 from rljax.rollouts.prompts import Prompt
 from rljax.rollouts.protocol import Context, Experience, Rollout, Shape, require
 
@@ -65,7 +65,7 @@ def demonstrations(
 
     def update(cursor: np.ndarray, context: Context) -> tuple[Experience, np.ndarray]:
         chosen = [examples[i] for i in order.take(int(cursor), count)]
-        replies = [reply(tokenizer, prompt, ids, finished=True) for prompt, ids in chosen]
+        replies = as_replies(tokenizer, [x for x, _ in chosen], [(ids, True) for _, ids in chosen])
         return Experience(as_batch(chosen, shape.length), replies), np.asarray(cursor + count)
 
     return Rollout(_cursor, update, shape)

@@ -9,7 +9,7 @@ from rljax import advantages, losses
 from rljax.batch import Array, Author
 from rljax.errors import InputError
 from rljax.rewards import Reward
-from rljax.rollouts.generation import summarise, zero_unfinished
+from rljax.rollouts.generation import score, summarise, zero_unfinished
 from rljax.rollouts.protocol import Context, Experience, Transform, stateless
 
 
@@ -22,9 +22,9 @@ def rewards(reward: Reward, unfinished: str = "score") -> Transform:
     """
     varies = jax.jit(advantages.varies)
 
-    def score(experience: Experience, context: Context) -> Experience:
+    def write(experience: Experience, context: Context) -> Experience:
         batch, replies = experience.batch, experience.replies
-        scores = reward(replies, step=context.step, max_steps=context.steps)
+        scores = score(reward, replies, batch.group_ids, context.step, context.steps)
         if unfinished == "zero":
             scores = zero_unfinished(scores, replies)
         valid = batch.valid & ~np.isnan(scores.total) & (batch.finished | (unfinished != "mask"))
@@ -34,15 +34,16 @@ def rewards(reward: Reward, unfinished: str = "score") -> Transform:
         batch = batch.replace(valid=valid).with_columns(rewards=scores.total, **parts)
         return experience.changed(batch, metrics)
 
-    return stateless(score, writes=("rewards",))
+    return stateless(write, writes=("rewards",))
 
 
 def reward_metrics(reward: Reward) -> Transform:
     """Logs the reward and changes nothing. On demonstrations, it shows whether they pass."""
 
     def log(experience: Experience, context: Context) -> Experience:
-        scores = reward(experience.replies, step=context.step, max_steps=context.steps)
-        return experience.changed(experience.batch, summarise(scores, experience.replies))
+        batch, replies = experience.batch, experience.replies
+        scores = score(reward, replies, batch.group_ids, context.step, context.steps)
+        return experience.changed(batch, summarise(scores, replies))
 
     return stateless(log)
 
@@ -85,14 +86,14 @@ def kl_reward(weight: float) -> Transform:
 def logprobs(role: str, column: str) -> Transform:
     """Writes the log-probs [S, T] of every reply under the model in that role."""
 
-    def score(experience: Experience, context: Context) -> Experience:
+    def write(experience: Experience, context: Context) -> Experience:
         # Without columns the batch has one structure, and every role shares one compilation.
         batch = experience.batch
         whole = batch.replace(columns={}, valid=np.ones_like(batch.valid))
         found = context.logprobs(context.models[role], whole)
         return experience.changed(batch.with_columns(**{column: found}))
 
-    return stateless(score, writes=(column,))
+    return stateless(write, writes=(column,))
 
 
 def advantage(estimator: Callable[[Array, Array], Array]) -> Transform:

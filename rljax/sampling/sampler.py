@@ -4,37 +4,25 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
-from rljax import sharding
+from rljax import hosts, sharding
 from rljax.errors import InputError
+from rljax.kernels.paged_attention import page_shape
 from rljax.models import Model
 from rljax.models.decoder import Variables
 from rljax.sampling import steps
 from rljax.sampling.draw import Sampling
-from rljax.sampling.pool import Page, Pool, Tokens
+from rljax.sampling.pool import Pool, Tokens
+from rljax.sampling.shard import Branch, Sample, Shard, retire, seating
 
-_CHUNK = 16
+CHUNK = 16
 
 HasStop = Callable[[Sequence[int]], bool] | None
-
-
-class Sample(NamedTuple):
-    """The new tokens of one branch.
-
-    Attributes:
-      tokens: Up to and including the one that stopped it.
-      logprobs, entropies: Per token, over the whole vocabulary at the sampling temperature.
-      finished: False if it was cut off at the limit.
-    """
-
-    tokens: list[int]
-    logprobs: np.ndarray
-    entropies: np.ndarray
-    finished: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,13 +63,14 @@ class Sampler:
         stop_ids: Sequence[int] = (),
     ) -> "Sampler":
         """Sizes the cache for `branches` at once, `group` to a prompt, as far as memory allows."""
-        c, on_cpu = model.config, jax.default_backend() == "cpu"
-        size, prefill_tokens = (16, 128) if on_cpu else (64, 2048)
+        size, lanes = page_shape(model.platform, model.config.head_dim)
+        prefill_tokens = 128 if model.platform == "cpu" else 2048
         slots = -(-branches // sharding.row_shards(model.mesh))
-        split = model.mesh.shape["tensor"] if sharding.tensor_axis(model.mesh, c.kv_heads) else 1
-        page_bytes = 2 * len(c.layers) * c.kv_heads * c.head_dim * size * model.item_bytes / split
+        tensor = model.mesh.shape[sharding.TENSOR]
+        heads = model.kv_heads if model.kv_heads % tensor else model.kv_heads // tensor
+        page_bytes = 2 * len(model.config.layers) * heads * lanes * size * model.item_bytes
         wanted = slots * (-(-(typical_length or max_length) // size) + 1)
-        affordable = int(model.working_bytes(on_cpu=2e9) / page_bytes)
+        affordable = int(model.working_bytes(otherwise=2e9) / page_bytes)
         width = -(-max_length // size)
         pages = max(min(wanted, affordable), width) + 3
         pieces = min(prefill_tokens // size, slots * width)
@@ -93,42 +82,42 @@ class Sampler:
         """Pages on the longest path."""
         return -(-self.max_length // self.page_size)
 
+    def no_pieces(self) -> steps.Pieces:
+        """The input of `steps.prefill`, with nothing to do."""
+        zeros = functools.partial(_zeros, sharding.row_shards(self.model.mesh) * self.pieces)
+        return steps.Pieces(zeros(self.page_size), zeros(), zeros(), zeros(self.table_width))
+
+    def idle_slots(self) -> steps.Slots:
+        """The input of `steps.decode`, with nothing to do."""
+        shards = sharding.row_shards(self.model.mesh)
+        per_slot = functools.partial(_zeros, shards * self.slots)
+        per_group = functools.partial(_zeros, shards * -(-self.slots // self.group))
+        return steps.Slots(
+            hidden=per_slot(self.model.config.width).astype(self.model.decoder.dtype),
+            position=per_slot(),
+            limit=per_slot(),
+            keys=per_slot(2).astype(np.uint32),
+            table=per_slot(self.table_width),
+            start=per_slot(),
+            seat=per_slot(),
+            members=per_group(self.group),
+            prefix_table=per_group(self.table_width),
+            prefix_length=per_group(),
+        )
+
     def start(self, variables: Variables) -> "Session":
         """An empty cache for these weights. It is good until they change or are donated."""
         return Session(self, variables)
 
 
-@dataclasses.dataclass(eq=False)
-class _Branch:
-    """A path being continued. It reads the full pages `prefix` and writes to the pages `own`."""
+class _Work(NamedTuple):
+    """Over all hosts: branches in slots, whether more wait, and the calls due before a chunk."""
 
-    index: int
-    path: Tokens
-    key: np.ndarray
-    limit: int
-    origin: Page
-    prefix: list[Page]
-    own: list[int]
-    hidden: np.ndarray | None = None
-    tokens: list[int] = dataclasses.field(default_factory=list)
-    logprobs: list[float] = dataclasses.field(default_factory=list)
-    entropies: list[float] = dataclasses.field(default_factory=list)
-
-
-class _Piece(NamedTuple):
-    page: Page
-    first: int
-    table: list[int]
-
-
-@dataclasses.dataclass
-class _Shard:
-    """One data shard's pages and slots, and the work queued for them."""
-
-    pool: Pool
-    slots: list[_Branch | None]
-    pieces: list[_Piece] = dataclasses.field(default_factory=list)
-    copies: list[tuple[Page, int]] = dataclasses.field(default_factory=list)
+    running: int
+    waiting: bool
+    copies: bool
+    prefills: int
+    forks: bool
 
 
 class Session:
@@ -136,16 +125,23 @@ class Session:
 
     A node of a tree is named by its path of tokens. Whatever part of a path is cached, from an
     earlier prompt or sample, is not computed again; the rest is prefilled.
+
+    With several hosts, all make the same calls and get the same results. Each keeps the records
+    of its own data shards only, and follows only the paths that fall to them.
     """
 
     def __init__(self, sampler: Sampler, variables: Variables) -> None:
         self._sampler, model = sampler, sampler.model
+        hosts.meet()
         self._variables = steps.for_decoding(model, variables)
         self._store = steps.empty_store(model, sampler.pages, sampler.page_size)
-        self._shards = [
-            _Shard(Pool(sampler.pages, sampler.page_size), [None] * sampler.slots)
-            for _ in range(sharding.row_shards(model.mesh))
-        ]
+        self._teams = sharding.teams(model.mesh)
+        self._shards = {
+            s: Shard(Pool(sampler.pages, sampler.page_size), [None] * sampler.slots)
+            for team, shards in self._teams.items()
+            if jax.process_index() in team
+            for s in shards
+        }
 
     def generate(
         self,
@@ -162,14 +158,57 @@ class Session:
         """
         self._check(paths, max_new_tokens)
         key_data = np.asarray(jax.random.key_data(keys))
-        waiting = collections.deque(enumerate(zip(map(tuple, paths), key_data, strict=True)))
+        requests = list(enumerate(zip(map(tuple, paths), key_data, strict=True)))
+        queues = self._queues(len(paths))
         samples: dict[int, Sample] = {}
-        while len(samples) < len(paths):
-            while waiting and self._admit(waiting[0][0], *waiting[0][1], max_new_tokens):
-                waiting.popleft()
-            self._prepare()
-            samples |= self._decode(sampling or Sampling(), has_stop, refill=bool(waiting))
+        with hosts.together():
+            while True:
+                for shards, waiting in queues:
+                    while waiting and self._admit(shards, *requests[waiting[0]], max_new_tokens):
+                        waiting.popleft()
+                work = self._agree(any(waiting for _, waiting in queues))
+                if not work.running:
+                    assert not work.waiting, "an empty pool always has room for one branch"
+                    break
+                self._prepare(work)
+                samples |= self._decode(sampling or Sampling(), has_stop, work)
+            samples = {i: sample for part in hosts.gather(samples) for i, sample in part.items()}
         return [samples[i] for i in range(len(paths))]
+
+    def _queues(self, count: int) -> list[tuple[list[Shard], collections.deque[int]]]:
+        """For each team of hosts that this one is in: its shards, and its share of the paths."""
+        queues, before, total = [], 0, sharding.row_shards(self._sampler.model.mesh)
+        for shards in self._teams.values():
+            parts = range(before, before := before + len(shards))
+            if shards[0] in self._shards:
+                share = (i for part in parts for i in hosts.share(count, part, total))
+                queues.append(([self._shards[s] for s in shards], collections.deque(share)))
+        return queues
+
+    def _agree(self, waiting: bool) -> _Work:
+        """What any host has to do. All must make the same calls, if only with nothing in them."""
+        size, shards = self._sampler.page_size, self._shards.values()
+        branches = [x for shard in shards for x in shard.slots if x is not None]
+        needs = (
+            waiting,
+            any(shard.copies for shard in shards),
+            max(-(-len(shard.pieces) // self._sampler.pieces) for shard in shards),
+            any(x.hidden is None and len(x.path) % size for x in branches),
+        )
+        busy = {s: len(x.slots) - x.slots.count(None) for s, x in self._shards.items()}
+        everyone = hosts.gather((busy, needs))
+        running = sum({s: n for part, _ in everyone for s, n in part.items()}.values())
+        return _Work(running, *map(max, zip(*(needs for _, needs in everyone), strict=True)))
+
+    def _put(self, tree: Any) -> Any:
+        """Arrays with a part for each data shard, of which this host has filled its own."""
+        mesh = self._sampler.model.mesh
+
+        def put(x: np.ndarray) -> jax.Array:
+            where = NamedSharding(mesh, sharding.spec("rows", x.shape, mesh))
+            return sharding.from_host(x, jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where))
+
+        return jax.tree.map(put, tree)
 
     def _check(self, paths: Sequence[Sequence[int]], max_new_tokens: int) -> None:
         # JAX clamps an index that is out of range, so nothing on the device would notice.
@@ -185,10 +224,13 @@ class Session:
                     f"the sampler's {capacity}"
                 )
 
-    def _admit(self, index: int, path: Tokens, key: np.ndarray, max_new_tokens: int) -> bool:
+    def _admit(
+        self, shards: list[Shard], index: int, request: tuple[Tokens, np.ndarray], new: int
+    ) -> bool:
         """Gives a branch a slot and every page that it can need, so it never has to wait again."""
-        size, limit = self._sampler.page_size, len(path) + max_new_tokens
-        options = [(shard, shard.pool.find(path)) for shard in self._shards if None in shard.slots]
+        path, key = request
+        size, limit = self._sampler.page_size, len(path) + new
+        options = [(shard, shard.pool.find(path)) for shard in shards if None in shard.slots]
         for shard, pages in sorted(options, key=lambda option: -len(option[1])):
             pool, last = shard.pool, pages[-1] if pages else shard.pool.root
             missing = -(-len(path) // size) - len(pages)
@@ -196,61 +238,48 @@ class Session:
             numbers = pool.take(missing + -(-limit // size) - len(path) // size)
             if numbers is not None:
                 for number in numbers[:missing]:
-                    pages.append(self._queue(shard, pages, path, number))
+                    pages.append(shard.queue(pages, path, number))
                 prefix, own = pages[: len(path) // size], numbers[missing:]
                 pool.hold(pages[-1])
-                branch = _Branch(index, path, key, limit, pages[-1], prefix, own)
+                branch = Branch(index, path, key, limit, pages[-1], prefix, own)
                 shard.slots[shard.slots.index(None)] = branch
             pool.release(last)
             if numbers is not None:
                 return True
         return False
 
-    def _queue(self, shard: _Shard, before: list[Page], path: Tokens, number: int) -> Page:
-        """Queues the prefill of the page of `path` that follows the pages `before`."""
-        pool, start = shard.pool, len(before) * shard.pool.size
-        parent, tokens = before[-1] if before else pool.root, path[start : start + pool.size]
-        source, shared = pool.closest(parent, tokens)
-        # The last token is computed in any case, for its hidden state.
-        shared = min(shared, len(tokens) - 1)
-        if shared:
-            pool.hold(source)
-            shard.copies.append((source, number))
-        page = pool.add(parent, tokens, number)
-        page.ready = False
-        shard.pieces.append(_Piece(page, start + shared, [p.number for p in before] + [number]))
-        return page
-
-    def _prepare(self) -> None:
+    def _prepare(self, work: _Work) -> None:
         """Runs the queued prefills, then forks each new branch from the end of its path."""
-        self._copy()
-        while any(shard.pieces for shard in self._shards):
+        if work.copies:
+            self._copy()
+        for _ in range(work.prefills):
             self._prefill()
-        for shard in self._shards:
+        for shard in self._shards.values():
             for branch in shard.slots:
                 if branch is not None and branch.hidden is None:
                     branch.hidden = branch.origin.hidden
                     if len(branch.path) % shard.pool.size:
                         shard.pool.hold(branch.origin)
                         shard.copies.append((branch.origin, branch.own[0]))
-        self._copy()
+        if work.forks:
+            self._copy()
 
     def _copy(self) -> None:
-        while any(shard.copies for shard in self._shards):
-            pairs = np.zeros((2, len(self._shards), self._sampler.slots), np.int32)
-            for s, shard in enumerate(self._shards):
-                for i in range(min(len(shard.copies), self._sampler.slots)):
-                    source, target = shard.copies.pop()
-                    pairs[:, s, i] = source.number, target
-                    shard.pool.release(source)
-            self._store = steps.copy_pages(self._sampler.model, self._store, *pairs.reshape(2, -1))
+        """One call is enough: a new branch copies at most one page before prefill and one after."""
+        model = self._sampler.model
+        pairs = _zeros(2, sharding.row_shards(model.mesh), self._sampler.slots)
+        for s, shard in self._shards.items():
+            for i, (source, target) in enumerate(shard.copies):
+                pairs[:, s, i] = source.number, target
+                shard.pool.release(source)
+            shard.copies.clear()
+        self._store = steps.copy_pages(model, self._store, *self._put(list(pairs.reshape(2, -1))))
 
     def _prefill(self) -> None:
         size, count = self._sampler.page_size, self._sampler.pieces
-        zeros = functools.partial(_zeros, len(self._shards) * count)
-        pieces = steps.Pieces(zeros(size), zeros(), zeros(), zeros(self._sampler.table_width))
+        pieces = self._sampler.no_pieces()
         pages = {}
-        for s, shard in enumerate(self._shards):
+        for s, shard in self._shards.items():
             for i, (page, first, table) in enumerate(shard.pieces[:count], s * count):
                 pieces.tokens[i, : len(page.tokens)] = page.tokens
                 pieces.first[i], pieces.stop[i] = first, first // size * size + len(page.tokens)
@@ -258,33 +287,19 @@ class Session:
                 pages[i] = page
             del shard.pieces[:count]
         self._store, found = steps.prefill(
-            self._sampler.model, self._variables, self._store, pieces
+            self._sampler.model, self._variables, self._store, self._put(pieces)
         )
-        hidden = np.asarray(found)
+        hidden = sharding.to_host(found)
         for i, page in pages.items():
             page.hidden, page.ready = hidden[i].copy(), True
 
     def _slots(self) -> steps.Slots:
         """The running branches as arrays. Those under one prefix sit together while seats last."""
-        sampler, model = self._sampler, self._sampler.model
+        sampler, slots = self._sampler, self._sampler.idle_slots()
         groups = -(-sampler.slots // sampler.group)
-        per_slot = functools.partial(_zeros, len(self._shards) * sampler.slots)
-        per_group = functools.partial(_zeros, len(self._shards) * groups)
-        slots = steps.Slots(
-            hidden=per_slot(model.config.width).astype(model.decoder.dtype),
-            position=per_slot(),
-            limit=per_slot(),
-            keys=per_slot(2).astype(np.uint32),
-            table=per_slot(sampler.table_width),
-            start=per_slot(),
-            seat=per_slot(),
-            members=per_group(sampler.group),
-            prefix_table=per_group(sampler.table_width),
-            prefix_length=per_group(),
-        )
-        for s, shard in enumerate(self._shards):
+        for s, shard in self._shards.items():
             seats: dict[int, int] = {}
-            for g, members in enumerate(_seating(shard.slots, sampler.group)[:groups]):
+            for g, members in enumerate(seating(shard.slots, sampler.group)[:groups]):
                 prefix = [page.number for page in next(iter(members.values())).prefix]
                 slots.members[s * groups + g, : len(members)] = list(members)
                 slots.prefix_table[s * groups + g, : len(prefix)] = prefix
@@ -301,29 +316,29 @@ class Session:
                     slots.limit[i] = branch.limit
         return slots
 
-    def _decode(self, sampling: Sampling, has_stop: HasStop, refill: bool) -> dict[int, Sample]:
+    def _decode(self, sampling: Sampling, has_stop: HasStop, work: _Work) -> dict[int, Sample]:
         """Decodes one chunk, and returns the samples that it ended."""
         sampler, before = self._sampler, self._slots()
-        total, idle = len(before.limit), int((before.limit == 0).sum())
-        assert idle < total, "an empty pool always has room for one branch"
-        spare = min(total, idle + max(1, total // 4)) if refill else total
+        total = len(before.limit)
+        spare = min(total, total - work.running + max(1, total // 4)) if work.waiting else total
         self._store, after, drawn = steps.decode(
             sampler.model,
-            _CHUNK,
+            CHUNK,
             sampler.stop_ids,
             sampling.top_k,
             sampling.top_p,
             self._variables,
             self._store,
-            before,
+            self._put(before),
             np.float32(sampling.temperature),
             np.int32(spare),
         )
-        hidden, position, drawn = jax.device_get((after.hidden, after.position, drawn))
+        results = (after.hidden, after.position, drawn)
+        hidden, position, drawn = jax.tree.map(sharding.to_host, results)
         ended = {}
         for i, count in enumerate(position - before.position):
-            shard, slot = self._shards[i // sampler.slots], i % sampler.slots
-            if (branch := shard.slots[slot]) is None:
+            shard, slot = self._shards.get(i // sampler.slots), i % sampler.slots
+            if shard is None or (branch := shard.slots[slot]) is None:
                 continue
             if np.isnan(drawn.logprobs[:count, i]).any():
                 raise InputError("the model's logits are not finite: its weights are broken")
@@ -333,7 +348,7 @@ class Session:
             branch.entropies += drawn.entropies[:count, i].tolist()
             stop = self._stop(branch.tokens, count, has_stop)
             if stop is not None or position[i] == branch.limit:
-                ended[branch.index] = _retire(shard.pool, branch, stop)
+                ended[branch.index] = retire(shard.pool, branch, stop)
                 shard.slots[slot] = None
         return ended
 
@@ -343,31 +358,6 @@ class Session:
             lengths = range(len(tokens) - new + 1, len(tokens) + 1)
             return next(length for length in lengths if has_stop(tokens[:length]))
         return len(tokens) if tokens[-1] in self._sampler.stop_ids else None
-
-
-def _seating(slots: list[_Branch | None], most: int) -> list[dict[int, _Branch]]:
-    """Sets of up to `most` branches with the same prefix, by slot, those that save most first."""
-    sets: dict[Page, list[dict[int, _Branch]]] = {}
-    for slot, branch in enumerate(slots):
-        if branch is not None and branch.prefix:
-            same = sets.setdefault(branch.prefix[-1], [{}])
-            if len(same[-1]) == most:
-                same.append({})
-            same[-1][slot] = branch
-    found = [members for same in sets.values() for members in same]
-    return sorted(found, key=lambda members: -sum(len(b.prefix) for b in members.values()))
-
-
-def _retire(pool: Pool, branch: _Branch, stop: int | None) -> Sample:
-    """Hands an ended branch's pages to the cache."""
-    tokens = branch.tokens[:stop]
-    unshared = (*branch.path[len(branch.prefix) * pool.size :], *tokens)
-    page = pool.keep(branch.prefix[-1] if branch.prefix else pool.root, unshared, branch.own)
-    if len(tokens) == len(branch.tokens) and branch.hidden is not None:
-        page.hidden = branch.hidden.copy()
-    pool.release(branch.origin)
-    logprobs, entropies = np.array([branch.logprobs, branch.entropies], np.float32)[:, :stop]
-    return Sample(tokens, logprobs, entropies, finished=stop is not None)
 
 
 def _zeros(*shape: int) -> np.ndarray:

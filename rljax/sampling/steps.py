@@ -11,15 +11,15 @@ import einops
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from rljax import sharding
-from rljax.kernels.paged_attention import Pages, Span, attend_pages
+from rljax.kernels.paged_attention import Pages, Span, attend_pages, page_shape
 from rljax.kernels.softmax import MASKED, Partial, cap, product
+from rljax.kernels.tree_attention import Rule
 from rljax.models import Model
-from rljax.models.decoder import Variables, hidden_states, unembedding
+from rljax.models.decoder import Variables, unembedding
 from rljax.sampling.draw import Drawn, draw
-from rljax.sharding import ROWS
+from rljax.sharding import constrain
 
 Store = list[Pages]
 
@@ -65,42 +65,53 @@ class Slots(NamedTuple):
     prefix_length: Any
 
 
-def _specs(model: Model) -> tuple[P, P]:
-    """How a pool [K, pages, size, d] and activations [B, T, heads, d] are split."""
-    axis = sharding.tensor_axis(model.mesh, model.config.kv_heads)
-    return P(axis, ROWS), P(ROWS, None, axis)
+def decoding_layout(model: Model, variables: Variables) -> Variables:
+    """The types and places of `for_decoding`."""
+
+    def describe(x: Any, where: NamedSharding) -> jax.ShapeDtypeStruct:
+        # Norm scales and biases stay in the precision that the learner uses them in.
+        dtype = model.decoder.dtype if x.ndim > 1 else x.dtype
+        return jax.ShapeDtypeStruct(x.shape, dtype, sharding=where)
+
+    placed = sharding.shardings(variables, model.mesh, sharding.DECODING)
+    return jax.tree.map(describe, variables, placed)
 
 
-def _placed(model: Model, store: Store) -> Store:
-    return jax.lax.with_sharding_constraint(store, NamedSharding(model.mesh, _specs(model)[0]))
+def is_like(x: Any, like: jax.ShapeDtypeStruct) -> bool:
+    """Whether `x` already has that type and place."""
+    placed = hasattr(x, "sharding") and x.sharding.is_equivalent_to(like.sharding, x.ndim)
+    return placed and x.dtype == like.dtype
+
+
+# Not `jax.device_put`, which takes an array through the host when its shards must be joined.
+@functools.partial(jax.jit, static_argnums=1)
+def convert(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Casts, and then reshards."""
+    return jax.lax.with_sharding_constraint(x.astype(like.dtype), like.sharding)
 
 
 def for_decoding(model: Model, variables: Variables) -> Variables:
     """Casts and reshards on the device. An array that is already right is not copied."""
-
-    def convert(x: jax.Array, where: NamedSharding) -> jax.Array:
-        # Norm scales and biases stay in the precision that the learner uses them in.
-        return jax.device_put(x.astype(model.decoder.dtype) if x.ndim > 1 else x, where)
-
-    placed = sharding.shardings(variables, model.mesh, sharding.DECODING)
-    return jax.tree.map(convert, variables, placed)
+    wanted = decoding_layout(model, variables)
+    return jax.tree.map(lambda x, to: x if is_like(x, to) else convert(x, to), variables, wanted)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def empty_store(model: Model, pages: int, page_size: int) -> Store:
     """A pool of `pages` pages per shard for each layer."""
-    c = model.config
-    shape = (c.kv_heads, pages * sharding.row_shards(model.mesh), page_size, c.head_dim)
+    lanes = page_shape(model.platform, model.config.head_dim)[1]
+    shape = (model.kv_heads, pages * sharding.row_shards(model.mesh), page_size, lanes)
     zeros = jnp.zeros(shape, model.decoder.dtype)
-    return _placed(model, [Pages(zeros, zeros) for _ in c.layers])
+    return constrain([Pages(zeros, zeros) for _ in model.config.layers], "pool", model.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def copy_pages(model: Model, store: Store, source: Any, target: Any) -> Store:
     """Copies pages `source` [B] onto `target` [B] in every layer."""
-    pool = _specs(model)[0]
-    copy = sharding.per_shard(jax.jit(Pages.copy), model.mesh, (pool, P(ROWS), P(ROWS)), pool)
-    return _placed(model, [copy(pages, source, target) for pages in store])
+    pool = sharding.spec("pool", store[0].keys.shape, model.mesh)
+    rows = sharding.spec("rows", source.shape, model.mesh)
+    copy = sharding.per_shard(jax.jit(Pages.copy), model.mesh, (pool, rows, rows), pool)
+    return constrain([copy(pages, source, target) for pages in store], "pool", model.mesh)
 
 
 def _forward(
@@ -112,16 +123,17 @@ def _forward(
     attend_locally: Any,
     tables: Any,
 ) -> tuple[jax.Array, Store]:
-    pool, heads = _specs(model)
-
     def attend(
         q: jax.Array, k: jax.Array, v: jax.Array, pages: Pages, window: int | None
     ) -> tuple[jax.Array, Pages]:
-        local = functools.partial(attend_locally, window, model.config.attention_cap)
-        inputs = (heads, heads, heads, pool, P(ROWS))
+        heads, rows = (sharding.spec(kind, k.shape, model.mesh) for kind in ("heads", "rows"))
+        pool = sharding.spec("pool", pages.keys.shape, model.mesh)
+        local = functools.partial(attend_locally, model.rule(window))
+        inputs = (heads, heads, heads, pool, rows)
         return sharding.per_shard(local, model.mesh, inputs, (heads, pool))(q, k, v, pages, tables)
 
-    return hidden_states(model.decoder, variables, tokens, positions, attend, store)
+    hidden, store = model.hidden_states(variables, tokens, positions, attend, store)
+    return hidden, constrain(store, "pool", model.mesh)
 
 
 def _piece_positions(pieces: Pieces) -> jax.Array:
@@ -129,10 +141,9 @@ def _piece_positions(pieces: Pieces) -> jax.Array:
     return (pieces.first // size * size)[:, None] + jnp.arange(size)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=0)
 def _attend_pieces(
-    window: int | None,
-    soft_cap: float | None,
+    rule: Rule,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -142,13 +153,12 @@ def _attend_pieces(
     size, kv_heads = k.shape[1:3]
     positions = _piece_positions(pieces)
     new = (positions >= pieces.first[:, None]) & (positions < pieces.stop[:, None])
-    page = jnp.where(new, jnp.take_along_axis(pieces.table, positions // size, 1), 0)
-    k, v = (einops.rearrange(x, "b t k d -> (b t) k d") for x in (k, v))
-    pages = pages.write(page.ravel(), positions.ravel() % size, k, v)
+    page = jnp.take_along_axis(pieces.table, positions[:, :1] // size, 1)[:, 0]
+    pages = pages.fill(page, new, k, v)
     q = einops.rearrange(q, "b t (k r) d -> k b (t r) d", k=kv_heads)
     positions = jnp.repeat(positions, q.shape[2] // size, axis=1)
     span = Span(pieces.table, jnp.zeros_like(pieces.stop), pieces.stop)
-    state = attend_pages(Partial.empty(q.shape), q, positions, pages, span, 4, window, soft_cap)
+    state = attend_pages(Partial.empty(q.shape), q, positions, pages, span, 4, rule)
     out = einops.rearrange(state.result(), "k b (t r) d -> b t (k r) d", t=size)
     return out.astype(q.dtype), pages
 
@@ -163,13 +173,12 @@ def prefill(
         model, variables, store, pieces.tokens, positions, _attend_pieces, pieces
     )
     last = (pieces.stop - 1) % pieces.tokens.shape[1]
-    return _placed(model, store), jnp.take_along_axis(hidden, last[:, None, None], 1)[:, 0]
+    return store, constrain(jax.vmap(lambda x, i: x[i])(hidden, last), "rows", model.mesh)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=0)
 def _attend_slots(
-    window: int | None,
-    soft_cap: float | None,
+    rule: Rule,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -187,7 +196,7 @@ def _attend_slots(
     positions = jnp.repeat(slots.position[slots.members], repeats, axis=1)
     span = Span(slots.prefix_table, jnp.zeros_like(slots.prefix_length), slots.prefix_length)
     start = Partial.empty(together.shape)
-    shared = attend_pages(start, together, positions, pages, span, 4, window, soft_cap)
+    shared = attend_pages(start, together, positions, pages, span, 4, rule)
 
     def seated(x: jax.Array, otherwise: jax.Array) -> jax.Array:
         x = einops.rearrange(x, "k g (m r) d -> k (g m) r d", r=repeats)
@@ -195,7 +204,7 @@ def _attend_slots(
 
     state = jax.tree.map(seated, shared, Partial.empty(q.shape))
     span = Span(slots.table, slots.start, slots.start + own + 1)
-    state = attend_pages(state, q, slots.position[:, None], pages, span, 2, window, soft_cap)
+    state = attend_pages(state, q, slots.position[:, None], pages, span, 2, rule)
     return einops.rearrange(state.result(), "k b r d -> b 1 (k r) d").astype(q.dtype), pages
 
 
@@ -217,7 +226,7 @@ def decode(
     It returns early once no slot is active, or once `spare` slots of the batch are idle and could
     be refilled. A token's randomness comes from its branch's key and its position alone.
     """
-    config, weights = model.config, unembedding(variables)
+    config, mesh, weights = model.config, model.mesh, unembedding(variables)
 
     def uniform(key: jax.Array, position: jax.Array) -> jax.Array:
         key = jax.random.wrap_key_data(key, impl="threefry2x32")
@@ -226,7 +235,8 @@ def decode(
     def step(carry: tuple[Any, Store, Slots, Drawn]) -> tuple[Any, Store, Slots, Drawn]:
         i, store, slots, out = carry
         active = slots.position < slots.limit
-        logits = cap(product("bd,vd->bv", slots.hidden, weights), config.logit_cap)
+        logits = constrain(product("bd,vd->bv", slots.hidden, weights), "logits", mesh)
+        logits = cap(logits, config.logit_cap)
         logits = jnp.where(jnp.arange(len(weights)) < model.vocab_size, logits, MASKED)
         noise = jax.vmap(uniform)(slots.keys, slots.position)
         drawn = draw(logits, noise, temperature, top_k, top_p)
@@ -245,8 +255,12 @@ def decode(
         i, _, slots, _ = carry
         return (i < chunk) & ((slots.position >= slots.limit).sum() < spare)
 
-    slots = jax.lax.with_sharding_constraint(slots, NamedSharding(model.mesh, P(ROWS)))
+    slots = constrain(slots, "rows", mesh)
     zeros = jnp.zeros((chunk, len(slots.position)))
     start = (jnp.int32(0), store, slots, Drawn(zeros.astype(jnp.int32), zeros, zeros))
     _, store, slots, out = jax.lax.while_loop(goes_on, step, start)
-    return _placed(model, store), slots, out
+    return (
+        constrain(store, "pool", mesh),
+        constrain(slots, "rows", mesh),
+        constrain(out, "steps", mesh),
+    )

@@ -4,15 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from rljax import sharding
 from rljax.kernels import logprobs, tree_attention
 from rljax.models import Model
-from rljax.models.decoder import Variables, hidden_states, unembedding
-from rljax.sharding import ROWS
-from rljax.training.packing import Rows
+from rljax.models.decoder import Variables, unembedding
+from rljax.training.packing import Rows, inverse
 
 
 class Outputs(NamedTuple):
@@ -24,58 +21,44 @@ class Outputs(NamedTuple):
 
 def score_rows(model: Model, variables: Variables, rows: Rows, temperature: float) -> Outputs:
     """Outputs [R, L] for one row per data shard. Tokens that are not scored get zeros."""
-    mesh, config = model.mesh, model.config
-    rows = jax.lax.with_sharding_constraint(rows, NamedSharding(mesh, P(ROWS)))
-    size = tree_attention.block_size(rows.pos.shape[1])
+    mesh, length = model.mesh, rows.pos.shape[1]
+    size = model.block_size(length)
+    rows = sharding.constrain(rows, "rows", mesh)
     plans = {
         window: jax.vmap(tree_attention.plan, (0, 0, None, None))(rows.pos, rows.end, window, size)
-        for window in dict.fromkeys(layer.window for layer in config.layers)
+        for window in dict.fromkeys(layer.window for layer in model.config.layers)
     }
-    heads = P(ROWS, None, sharding.tensor_axis(mesh, config.kv_heads))
 
     def attend(
         q: jax.Array, k: jax.Array, v: jax.Array, cache: Any, window: int | None
     ) -> tuple[jax.Array, Any]:
         def local(*inputs: Any) -> jax.Array:
             q, k, v, blocks = jax.tree.map(lambda x: x[0], inputs)
-            return tree_attention.tree_attention(q, k, v, blocks, window, config.attention_cap)[
-                None
-            ]
+            return tree_attention.tree_attention(q, k, v, blocks, model.rule(window))[None]
 
-        run = sharding.per_shard(local, mesh, (heads, heads, heads, P(ROWS)), heads)
+        heads, whole = (sharding.spec(kind, k.shape, mesh) for kind in ("heads", "rows"))
+        run = sharding.per_shard(local, mesh, (heads, heads, heads, whole), heads)
         return run(q, k, v, plans[window]), cache
 
-    hidden, _ = hidden_states(model.decoder, variables, rows.tokens, rows.pos, attend)
-    return _head(model, unembedding(variables), hidden, rows, temperature)
-
-
-def _head(
-    model: Model, weights: jax.Array, hidden: jax.Array, rows: Rows, temperature: float
-) -> Outputs:
-    axis = sharding.tensor_axis(model.mesh, len(weights))
-    parts = model.mesh.shape[axis] if axis else 1
-
-    def local(hidden: jax.Array, rows: Rows, weights: jax.Array, first: jax.Array) -> jax.Array:
-        rows = Rows(*(x[0] for x in rows))
-        # Scored tokens move to the front, and the kernel stops after them.
-        order = jnp.argsort(~rows.scored)
-        found = logprobs.moments(
-            hidden[0, rows.parent[order]],
-            weights,
-            rows.tokens[order] - first[0],
-            rows.scored.sum(),
-            model.vocab_size - first[0],
-            temperature,
-            model.config.logit_cap,
-        )
-        return jnp.stack(found)[:, None, None, jnp.argsort(order)]
-
-    run = sharding.per_shard(
-        local, model.mesh, (P(ROWS), P(ROWS), P(axis), P(axis)), P(None, axis, ROWS)
+    hidden, _ = model.hidden_states(variables, rows.tokens, rows.pos, attend)
+    # Scored tokens move to the front, and the kernel stops after them.
+    counts, before = rows.scored.sum(1), jnp.cumsum(rows.scored, 1)
+    back = jnp.where(rows.scored, before - 1, counts[:, None] + jnp.arange(length) - before)
+    order = jax.vmap(inverse)(back)
+    outputs = logprobs.on_mesh(
+        _take(hidden, _take(rows.parent, order)),
+        unembedding(variables),
+        _take(rows.tokens, order),
+        counts,
+        model.vocab_size,
+        temperature,
+        model.config.logit_cap,
+        model.logprobs_kernel,
+        mesh,
     )
-    firsts = jnp.arange(parts) * (len(weights) // parts)
-    log_totals, targets, means = run(hidden, rows, weights, firsts)
-    log_total = jax.nn.logsumexp(log_totals, axis=0)
-    mean = (jnp.exp(log_totals - log_total) * means).sum(0)
-    outputs = (targets.sum(0) - log_total, log_total - mean)
-    return Outputs(*(jnp.where(rows.scored, x, 0.0) for x in outputs))
+    return Outputs(*(jnp.where(rows.scored, _take(x, back), 0.0) for x in outputs))
+
+
+@jax.vmap
+def _take(row: jax.Array, places: jax.Array) -> jax.Array:
+    return row[places]

@@ -11,7 +11,6 @@ import optax
 
 from rljax import sharding
 from rljax.batch import Array, Batch
-from rljax.kernels.tree_attention import block_size
 from rljax.models import Model
 from rljax.models.decoder import Variables
 from rljax.training import packing
@@ -141,22 +140,25 @@ def plan_learner(
       tree: Tokens in a large prompt with all its replies. A row holds whole trees if it can.
       trees: Trees per update.
     """
-    c = model.config
-    on_cpu = jax.default_backend() == "cpu"
-    budget = model.working_bytes(on_cpu=1.5e9) / model.item_bytes
+    c, on_cpu = model.config, model.platform == "cpu"
+    budget = model.working_bytes(otherwise=1.5e9) / model.item_bytes
     # What a block keeps per token for its backward pass; rematerialised, only its input.
-    block = 6 * c.width + 2 * (c.heads + c.kv_heads) * c.head_dim + 5 * c.mlp_width
+    split = 2 * (c.heads + c.kv_heads) * c.head_dim + 5 * c.mlp_width
+    block = 6 * c.width + split / model.mesh.shape[sharding.TENSOR]
     fits_plain = int(budget / (len(c.layers) * block))
     fits_remat = int(budget / (len(c.layers) * c.width + 2 * block))
     # Below this many tokens, reading the weights costs more than multiplying by them.
     efficient = 256 if on_cpu else 4096
     per_shard = tree * -(-trees // sharding.row_shards(model.mesh))
     wanted = min(max(tree, efficient), per_shard)
+    if not on_cpu:
+        # Replies mostly end early. One long row per shard would then leave most shards no work.
+        wanted = min(wanted, max(efficient, 2 * longest, per_shard // 4))
     if remat is None:
         # A second forward pass costs a third; a tree cut over rows repeats only its prompt.
         remat = (row_length or min(wanted, max(efficient, 2 * longest))) > fits_plain
     if not row_length:
         length = max(longest, min(wanted, fits_remat if remat else fits_plain))
-        row_length = length + -length % block_size(length)
+        row_length = length + -length % model.block_size(length)
     decoder = model.decoder.clone(remat=remat)
     return Learner(dataclasses.replace(model, decoder=decoder), row_length, temperature)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import optax
 
-from rljax import sharding
+from rljax import hosts, sharding
 from rljax.batch import Batch
 from rljax.errors import InputError
 from rljax.models.decoder import Variables
@@ -91,11 +91,24 @@ class Loop:
 
     def init(self, trained: Variables) -> State:
         """The state before the first step."""
+
+        def start(optimizer: optax.GradientTransformation, like: Any) -> Any:
+            placed = jax.tree.map(lambda x: x.sharding, like)
+            return jax.jit(optimizer.init, out_shardings=placed)(trained)
+
+        return self._state(trained, start)
+
+    def abstract(self, trained: Variables) -> State:
+        """The same with a `jax.ShapeDtypeStruct` for each array on the mesh, to restore into."""
+        return self._state(trained, lambda _, like: like)
+
+    def _state(self, trained: Variables, make: Callable[..., Any]) -> State:
         phases = []
         for phase, learner in zip(self.recipe.phases, self.learners, strict=True):
             shapes = jax.eval_shape(phase.optimizer.init, trained)
             placed = sharding.shardings(shapes, learner.model.mesh)
-            optimizer = jax.jit(phase.optimizer.init, out_shardings=placed)(trained)
+            like = jax.tree.map(lambda x, where: x.update(sharding=where), shapes, placed)
+            optimizer = make(phase.optimizer, like)
             skipped = np.zeros((), np.int64)
             phases.append(
                 {"optimizer": optimizer, "rollout": phase.rollout.init(), "skipped": skipped}
@@ -108,6 +121,7 @@ class Loop:
         models = {"policy": {**self.frozen, **state.trained}, **self.others}
 
         def logprobs(variables: Variables, batch: Batch) -> np.ndarray:
+            hosts.meet()
             return np.asarray(self.learners[phase].score(variables, batch).logprobs)
 
         return Context(state.step, self.steps, key, models, logprobs)
@@ -130,7 +144,8 @@ class Loop:
         experience, own["rollout"] = phase.rollout.update(own["rollout"], self.context(state, i))
         drawn, trained = time.perf_counter(), state.trained
         results = collections.defaultdict(list)
-        for batch in _minibatches(experience.batch, phase):
+        hosts.meet()
+        for batch in minibatches(experience.batch, phase):
             release_host_memory()
             trained, own["optimizer"], found = self.learners[i].update(
                 phase.terms, phase.optimizer, trained, own["optimizer"], self.frozen, batch
@@ -157,7 +172,7 @@ class Loop:
         return State(state.step, trained, phases), metrics, experience
 
 
-def _minibatches(batch: Batch, phase: Phase) -> Iterator[Batch]:
+def minibatches(batch: Batch, phase: Phase) -> Iterator[Batch]:
     """Whole groups at a time. The others are masked, which keeps shapes and costs no work."""
     read = {"old_logprobs"}.union(*(term.reads for term in phase.terms))
     batch = batch.replace(columns={k: v for k, v in batch.columns.items() if k in read})

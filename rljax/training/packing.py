@@ -51,13 +51,14 @@ class Rows(NamedTuple):
 
 def pack(tokens: Array, mask: Array, row_length: int) -> Packing:
     """Places sequences `tokens` [S, T], each up to the last token in its `mask` [S, T]."""
-    count, width = tokens.shape
+    width = tokens.shape[1]
     if width > row_length:
         raise ValueError(f"sequences of {width} tokens do not fit rows of {row_length}")
     column = jnp.arange(width)
     lengths = jnp.where(mask, column + 1, 0).max(1)
     keys = jnp.where(column < lengths[:, None], tokens, -1)
-    order = _lexicographic_order(keys)
+    back = _lexicographic_ranks(keys)
+    order = inverse(back)
     keys, lengths = keys[order], lengths[order]
     same = (keys == jnp.roll(keys, 1, axis=0)) & (keys >= 0)
     common = jnp.where(same, width, column).min(1)
@@ -75,7 +76,6 @@ def pack(tokens: Array, mask: Array, row_length: int) -> Packing:
     # Sequences with nothing to score sort first, while the row is still -1.
     nowhere: Any = (jnp.int32(-1), column, jnp.int32(0))
     (last_row, _, _), placed = jax.lax.scan(append, nowhere, (lengths, common))
-    back = jnp.zeros(count, jnp.int32).at[order].set(jnp.arange(count))
     row, index, stop = (x[back] for x in placed)
     return Packing(row, index, stop, last_row + 1)
 
@@ -106,21 +106,25 @@ def gather(packing: Packing, values: jax.Array, first: jax.Array) -> jax.Array:
     return values.at[row, packing.place].get(mode="fill", fill_value=0)
 
 
+def inverse(permutation: jax.Array) -> jax.Array:
+    """The permutation [N] that undoes this one."""
+    places = jnp.arange(len(permutation))
+    return jnp.zeros_like(places).at[permutation].set(places, unique_indices=True)
+
+
 def _local_row(packing: Packing, first: jax.Array, count: int) -> jax.Array:
     # A negative index would wrap around, where one past the end is dropped.
     return jnp.where(packing.row >= first, packing.row - first, count)[:, None]
 
 
-def _lexicographic_order(keys: jax.Array) -> jax.Array:
-    """Sorts by ranks of ever longer pieces: log T small sorts, where `lexsort` has T operands."""
-    count = len(keys)
-    while keys.shape[1] > 1:
-        keys = jnp.pad(keys, ((0, 0), (0, keys.shape[1] % 2)))
-        left, right = keys[:, ::2], keys[:, 1::2]
-        sequence = jax.lax.broadcasted_iota(jnp.int32, left.shape, 0)
-        left, right, order = jax.lax.sort((left, right, sequence), dimension=0, num_keys=2)
-        differs = (left != jnp.roll(left, 1, 0)) | (right != jnp.roll(right, 1, 0))
-        ranks = jnp.cumsum(differs, axis=0)
-        keys = jnp.zeros((count, left.shape[1]), jnp.int32)
-        keys = keys.at[order, jnp.arange(left.shape[1])].set(ranks)
-    return jnp.argsort(keys[:, 0])
+def _lexicographic_ranks(keys: jax.Array) -> jax.Array:
+    """Each row's place in sorted order, by counting: a TPU takes many seconds to compile a sort."""
+    count, width = keys.shape
+
+    def rank(i: jax.Array) -> jax.Array:
+        # Where each row first differs from this one, doubled, plus 1 if it is the smaller there.
+        codes = jnp.where(keys != keys[i], 2 * jnp.arange(width) + (keys < keys[i]), 2 * width)
+        first = codes.min(1)
+        return jnp.where(first == 2 * width, jnp.arange(count) < i, first % 2).sum()
+
+    return jax.lax.map(rank, jnp.arange(count))

@@ -16,10 +16,12 @@ import sentencepiece
 
 import rljax
 from rljax import models
+from rljax.api import loading
 from rljax.api.assembly import assemble
 from rljax.api.workdir import Workdir
 from rljax.errors import InputError
 from rljax.models import decoder
+from rljax.models.model import Kernels
 from rljax.recipes import RECIPES, Recipe
 from rljax.rollouts.protocol import Context
 from rljax.task import Task
@@ -236,7 +238,10 @@ def test_rewards_see_aligned_columns_and_clean_text_and_the_stop_token_is_traine
     rows = [{"prompt": [{"role": "user", "content": f"n{i}"}], "tag": i} for i in range(4)]
     options = {"data__train": rows, "rollout__max_new_tokens": 40, "rollout__unfinished": "zero"}
     plan = assemble(config("grpo", tiny_model, reward=spy, **options))
-    rollout, roles = plan.recipe.phases[0].rollout, {"policy": {"params": plan.read_params()}}
+    rollout, roles = (
+        plan.recipe.phases[0].rollout,
+        {"policy": {"params": models.load_params(plan.info)}},
+    )
     batch = rollout.update(rollout.init(), Context(0, 1, jax.random.key(0), roles, None))[0].batch
     assert 0 < batch.finished.sum() < 32 and (batch.columns["rewards"] == batch.finished).all()
     assert any("<think>" in x[0]["content"] for x in seen["completions"])
@@ -366,13 +371,17 @@ def test_tiny_updates_add_up_from_a_bfloat16_checkpoint_in_bfloat16_compute(tmp_
     assert np.median(abs(params["final_norm"]["scale"] - 1)) > 5e-5
 
 
-def test_the_sizes_chosen_for_accelerators_give_the_same_samples(
-    run, tiny_model, tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("platform", "kernels"),
+    [("gpu", Kernels("triton", "xla", True)), ("tpu", Kernels("pallas_tpu", "pallas_tpu", True))],
+)
+def test_the_sizes_and_interpreted_kernels_of_accelerators_give_the_same_run(
+    platform, kernels, run, tiny_model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    jax.clear_caches()
-    rljax.train(config("grpo", tiny_model, steps=4, model__dtype="float32"), tmp_path)
-    jax.clear_caches()
+    monkeypatch.setattr(models.Model, "platform", platform)
+    monkeypatch.setattr(loading, "_kernels", lambda *_: kernels)
+    options = {"mesh__tensor": 2, "learner__remat": "always", "eval__limit": 0, "data__eval": ""}
+    rljax.train(config("grpo", tiny_model, steps=4, **options), tmp_path)
     found, expected = (lines(x / "samples.jsonl") for x in (tmp_path, run))
     assert [x["completion"] for x in found] == [x["completion"] for x in expected]
     assert all(x["sampler_gap"] < 1e-4 for x in training_lines(tmp_path))

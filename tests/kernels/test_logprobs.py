@@ -3,8 +3,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from rljax import sharding
+from rljax.errors import InputError
 from rljax.kernels import token_logprobs
-from tests.support import assert_close
+from rljax.kernels.choice import IMPLEMENTATIONS
+from scripts.benchmarks import kernel_memory
+from tests.support import assert_close, interpreting
 
 
 def dense(hidden, unembedding, targets, temperature=1.0, soft_cap=None, valid_vocab=None):
@@ -15,40 +19,81 @@ def dense(hidden, unembedding, targets, temperature=1.0, soft_cap=None, valid_vo
     return table[jnp.arange(len(targets)), targets], -(jnp.exp(table) * table).sum(1)
 
 
-def inputs(tokens, words, legal):
+def inputs(tokens, words, legal, width=8):
     random = np.random.default_rng(tokens)
-    hidden, unembedding = (random.normal(size=(n, 8)).astype(np.float32) for n in (tokens, words))
+    spread = (8 / width) ** 0.25
+    hidden, unembedding = (
+        random.normal(0, spread, (n, width)).astype("f") for n in (tokens, words)
+    )
     return hidden, unembedding, random.integers(0, legal, tokens)
 
 
+def run(function, hidden, unembedding, targets, **options):
+    """Values and both gradients under random cotangents."""
+    cotangents = np.random.default_rng(1).normal(size=(2, len(targets))).astype(np.float32)
+
+    def both(h, w):
+        values, pull = jax.vjp(lambda h, w: function(h, w, targets, **options), h, w)
+        return values, pull(tuple(cotangents.astype(values[0].dtype)))
+
+    return jax.device_get(jax.jit(both)(hidden, unembedding))
+
+
+def assert_equals_float64(name, dtype, sizes, options, mesh=None):
+    hidden, unembedding, targets = inputs(
+        *sizes[:2], options.get("valid_vocab", sizes[1]), sizes[2]
+    )
+    hidden, unembedding = (np.asarray(x, dtype) for x in (hidden, unembedding))
+    with jax.enable_x64():
+        wide = (x.astype(np.float64) for x in (hidden, unembedding))
+        values, grads = run(dense, *wide, targets, **options)
+    with interpreting(name, mesh is None):
+        named = {"implementation": name, "interpret": name != "xla", "mesh": mesh}
+        found = run(token_logprobs, hidden, unembedding, targets, **options, **named)
+    assert_close(found[0], values, 5e-5)
+    for x, y in zip(found[1], grads, strict=True):
+        assert x.dtype == dtype
+        # In bfloat16, dL/dlogits and the result are each rounded to 8 bits.
+        tolerance = 2e-5 if dtype == np.float32 else 2**-7
+        np.testing.assert_allclose(
+            x.astype(float), y, rtol=0, atol=tolerance * max(abs(y).max(), 1)
+        )
+
+
+@pytest.mark.parametrize("name", IMPLEMENTATIONS)
 @pytest.mark.parametrize(
-    ("tokens", "words", "options"),
+    ("dtype", "sizes", "options"),
     [
-        (1, 1, {}),
-        (7, 33, {"temperature": 0.7, "soft_cap": 3.0, "valid_vocab": 30}),
-        (300, 2500, {}),
-        (259, 2500, {"temperature": 2.0, "valid_vocab": 900}),
+        (np.float32, (7, 33, 8), {"temperature": 0.7, "soft_cap": 3.0, "valid_vocab": 30}),
+        (jnp.bfloat16, (131, 201, 270), {"temperature": 2.0, "valid_vocab": 100}),
     ],
 )
-def test_values_and_gradients_equal_dense_float64(tokens, words, options):
-    hidden, unembedding, targets = inputs(tokens, words, options.get("valid_vocab", words))
-    cotangents = np.random.default_rng(1).normal(size=(2, tokens))
-
-    def run(function, dtype):
-        def both(h, w):
-            values, pull = jax.vjp(lambda h, w: function(h, w, targets, **options), h, w)
-            return values, pull(tuple(cotangents.astype(dtype)))
-
-        return jax.jit(both)(hidden.astype(dtype), unembedding.astype(dtype))
-
-    with jax.enable_x64():
-        expected = jax.device_get(run(dense, np.float64))
-    assert_close(run(token_logprobs, np.float32), expected, 5e-5)
+def test_values_and_gradients_equal_dense_float64(name, dtype, sizes, options):
+    assert_equals_float64(name, dtype, sizes, options)
 
 
-def test_large_logits_keep_the_entropy_exact():
+@pytest.mark.parametrize("name", ["xla", "pallas_tpu", "triton"])
+@pytest.mark.parametrize(
+    ("sizes", "options"), [((1, 1, 1), {}), ((259, 2500, 8), {"valid_vocab": 2490})]
+)
+def test_one_word_and_several_overlapping_chunks(name, sizes, options):
+    assert_equals_float64(name, np.float32, sizes, options)
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"), [("xla", (1, 1, 8)), ("pallas_tpu", (2, 2, 2)), ("triton", (2, 1, 4))]
+)
+def test_a_vocabulary_sharded_over_the_tensor_axis(name, mesh):
+    # No mesh divides 101 words or 13 tokens, and the last shards hold nothing but padding.
+    options = {"temperature": 0.7, "soft_cap": 3.0, "valid_vocab": 48}
+    assert_equals_float64(name, np.float32, (13, 101, 8), options, sharding.make_mesh(*mesh))
+
+
+@pytest.mark.parametrize("name", ["xla", "pallas_tpu", "triton"])
+def test_large_logits_keep_the_entropy_exact(name):
     hidden, unembedding = jnp.ones((2, 1)), jnp.full((50, 1), 3000.0)
-    _, entropy = token_logprobs(hidden, unembedding, jnp.array([0, 1]))
+    named = {"implementation": name, "interpret": name != "xla"}
+    _, entropy = token_logprobs(hidden, unembedding, jnp.array([0, 1]), **named)
     np.testing.assert_allclose(entropy, np.log(50), atol=5e-4)
 
 
@@ -66,16 +111,29 @@ def test_a_target_outside_the_vocabulary_has_no_probability():
     assert np.isneginf(logprobs).tolist() == [True, True, False]
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0}, {"valid_vocab": 11}, {"valid_vocab": 0}])
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0}, {"valid_vocab": 11}, {"valid_vocab": 0}, {"interpret": True}]
+)
 def test_impossible_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         token_logprobs(*inputs(3, 10, 10), **options)
 
 
-@pytest.mark.parametrize("tokens", [128, 4096])
-def test_compiled_memory_is_a_fraction_of_one_array_of_logits(tokens):
-    words = 151_936
-    shapes = [jax.ShapeDtypeStruct((n, 8), np.float32) for n in (tokens, words)]
-    step = jax.jit(jax.grad(lambda *x: sum(token_logprobs(*x)).sum(), (0, 1)))
-    compiled = step.lower(*shapes, jax.ShapeDtypeStruct((tokens,), np.int32)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < tokens * words * 4 / 10
+@pytest.mark.parametrize("name", IMPLEMENTATIONS[1:])
+def test_a_named_kernel_that_cannot_run_raises(name):
+    with pytest.raises(InputError, match=f"'{name}' needs a .PU and cannot run on cpu"):
+        token_logprobs(*inputs(3, 10, 10), implementation=name)
+
+
+def test_an_unknown_implementation_is_refused():
+    with pytest.raises(InputError, match="triton"):
+        token_logprobs(*inputs(3, 10, 10), implementation="tritom")
+
+
+@pytest.mark.parametrize("tokens", [128, 8192])
+def test_compiled_memory_is_at_most_a_tenth_of_the_plain_versions(tokens):
+    fused, plain = (
+        kernel_memory.temporary_bytes(name, jax.devices()[0], np.float32, tokens, tokens // 4)
+        for name in ("xla", "plain")
+    )
+    assert fused <= plain / 10

@@ -1,6 +1,5 @@
 import dataclasses
 import functools
-import types
 
 import jax
 import numpy as np
@@ -8,6 +7,7 @@ import optax
 import pytest
 
 from rljax import losses, models
+from rljax.api.loading import require_room
 from rljax.errors import InputError
 from rljax.training import terms
 from rljax.training.forward import Outputs
@@ -131,8 +131,8 @@ def test_rows_hold_a_whole_tree_until_memory_runs_out():
 def test_sizes_on_a_device_leave_room_for_weights_and_optimiser():
     model, variables = support.model()
     count = sum(x.size for x in jax.tree.leaves(variables) if x.ndim > 1)
-    device = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": 18 * count})
-    mesh = types.SimpleNamespace(local_devices=[device], shape={"fsdp": 1, "tensor": 1})
-    assert dataclasses.replace(model, mesh=mesh).working_bytes(on_cpu=0) == 7 * count
+    model = dataclasses.replace(model, memory=18 * count)
+    assert model.working_bytes(otherwise=0) == 7 * count
+    require_room(model)
     with pytest.raises(InputError, match=r"set lora\.rank"):
-        dataclasses.replace(model, mesh=mesh, trains_all=True).working_bytes(on_cpu=0)
+        require_room(dataclasses.replace(model, trains_all=True))

@@ -1,0 +1,199 @@
+"""Compiles a run's steps for a TPU that is not here, and says whether they fit its memory."""
+
+import dataclasses
+import logging
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from ml_collections import ConfigDict
+
+from rljax import sharding
+from rljax.api import assembly, loading, topology
+from rljax.api.config import Config, resolve
+from rljax.api.rehearsal import Rehearsal, rehearse
+from rljax.api.workdir import Workdir
+from rljax.models import Model, costs
+from rljax.models.pretrained import load_shape
+from rljax.sampling import steps
+from rljax.sampling.sampler import CHUNK
+
+logger = logging.getLogger("rljax")
+
+# The data is not read, so a config that sets no limit is planned for prompts of this length.
+_PROMPT_TOKENS = 512
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Bytes on each chip.
+
+    Attributes:
+      held: By part, what stays on the chip for the whole run.
+      stages: By stage and part, what comes on top of that. Stages never overlap.
+      refused: What the compiler would not compile, and why.
+      at_once: The replies of the greatest length that slots and cache hold together.
+    """
+
+    config: ConfigDict
+    run: Rehearsal
+    prompt_tokens: int
+    held: dict[str, int]
+    stages: dict[str, dict[str, int]]
+    refused: dict[str, str]
+    at_once: int
+
+    @property
+    def model(self) -> Model:
+        """The model on the topology's mesh."""
+        return self.run.sampler.model
+
+    def peak(self, stage: str) -> int:
+        """All that a chip holds during a stage."""
+        return sum(self.held.values()) + sum(self.stages[stage].values())
+
+    @property
+    def too_large(self) -> list[str]:
+        """The stages that need more than a chip has."""
+        return [stage for stage in self.stages if self.peak(stage) > (self.model.memory or 0)]
+
+    @property
+    def fits(self) -> bool:
+        """Whether every step compiled and has room."""
+        return not self.refused and not self.too_large
+
+    def flops(self) -> dict[str, float]:
+        """Per step over all chips, if every reply has the greatest length."""
+        new, c = self.config.rollout.max_new_tokens, self.model.config
+        found = {"sampling": 0.0, "scoring": 0.0, "update": 0.0}
+        for i, phase in enumerate(self.run.loop.recipe.phases):
+            groups = phase.rollout.shape.groups
+            tree = (self.prompt_tokens, len(self.run.batches[i].tokens) // groups, new)
+            forward = groups * sum(costs.forward_flops(c, *tree))
+            found["sampling"] += forward * self.run.sampled[i]
+            found["scoring"] += forward * len(self.run.scored[i])
+            update = costs.update_flops(c, *tree, self.model.trains_all)
+            found["update"] += groups * update * phase.epochs
+        return {stage: x for stage, x in found.items() if x}
+
+
+class _Program(NamedTuple):
+    stage: str
+    name: str
+    function: Any
+    arguments: tuple[Any, ...]
+
+
+def plan(given: Config, name: str) -> Report:
+    """Plans a config for the topology of that name, such as "v5e:2x4"."""
+    config, build = resolve(given)
+    mesh = sharding.make_mesh(**config.mesh, devices=topology.tpu_devices(name))
+    source = config.model.name
+    shape = Workdir.at(source).info().config if loading.is_run(source) else load_shape(source)
+    kernels = "pallas_tpu" if config.model.kernels == "auto" else config.model.kernels
+    model = assembly.make_model(config, shape, shape.vocab_size, mesh, kernels)
+    prompt_tokens = config.data.max_prompt_tokens or _PROMPT_TOKENS
+    run = rehearse(config, build, model, prompt_tokens)
+    loop, sampler = run.loop, run.sampler
+
+    policy = {**loop.frozen, **run.state.trained}
+    decoding = steps.decoding_layout(model, policy)
+    pairs = zip(jax.tree.leaves(policy), jax.tree.leaves(decoding), strict=True)
+    store = _on_mesh(
+        steps.empty_store.eval_shape(model, sampler.pages, sampler.page_size), model, "pool"
+    )
+    held = {
+        "trained weights": _bytes(run.state.trained),
+        "optimiser": _bytes([phase["optimizer"] for phase in run.state.phases]),
+        "frozen weights": _bytes(loop.frozen or loop.others),
+    }
+    stages = {
+        "sampling": {
+            "decode weights": _bytes([to for x, to in pairs if not steps.is_like(x, to)]),
+            "KV cache": _bytes(store),
+        },
+        "update": {"gradients": held["trained weights"]},
+    }
+    report = Report(config, run, prompt_tokens, held, stages, {}, _at_once(run, prompt_tokens))
+    if report.too_large:  # There is no need to wait for the compiler.
+        return report
+    stages["update"].clear()
+
+    # On a TPU the decoder asks for exact float32 products, and this process is on a CPU.
+    with jax.default_matmul_precision("highest" if model.item_bytes == 4 else None):
+        for program in _programs(config, run, decoding, store):
+            logger.info("Compiling %s", program.name)
+            _measure(program, report)
+    return report
+
+
+def _programs(config: ConfigDict, run: Rehearsal, decoding: Any, store: Any) -> Iterator[_Program]:
+    sampler, loop, model = run.sampler, run.loop, run.sampler.model
+    pieces, slots = _on_mesh((sampler.no_pieces(), sampler.idle_slots()), model, "rows")
+    yield _Program("sampling", "prefill", steps.prefill, (model, decoding, store, pieces))
+    pages = slots.position
+    yield _Program("sampling", "the fork", steps.copy_pages, (model, store, pages, pages))
+    static = (model, CHUNK, sampler.stop_ids, config.rollout.top_k, config.rollout.top_p)
+    arguments = (*static, decoding, store, slots, np.float32(1), np.int32(1))
+    yield _Program("sampling", "decoding", steps.decode, arguments)
+    for i, (phase, learner) in enumerate(zip(loop.recipe.phases, loop.learners, strict=True)):
+        for role, inputs in run.scored[i].items():
+            yield _Program(
+                "scoring", f"scoring by the {role}", type(learner).score, (learner, *inputs)
+            )
+        state = (run.state.trained, run.state.phases[i]["optimizer"], loop.frozen)
+        arguments = (learner, phase.terms, phase.optimizer, *state, run.batches[i])
+        yield _Program("update", "the update", type(learner).update, arguments)
+
+
+def _measure(program: _Program, report: Report) -> None:
+    """Adds what the program needs beyond the arrays that are counted already."""
+    parts = report.stages.setdefault(program.stage, {})
+    try:
+        sizes = program.function.lower(*program.arguments).compile().memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        text = " ".join(str(error).split())
+        if not (used := re.search(r"space hbm\. Used ([\d.]+)([KMGT])", text)):
+            report.refused[program.name] = text[:300]
+            return
+        # The compiler's total includes the arguments.
+        total = float(used[1]) * _UNITS[used[2]]
+        needed = int(total) - _bytes(program.arguments)
+        report.refused[program.name] = "out of memory"
+    else:
+        batches = [x for x in jax.tree.leaves(program.arguments) if isinstance(x, np.ndarray)]
+        new = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        needed = sizes.temp_size_in_bytes + new + sum(x.nbytes for x in batches)
+        # A program stays loaded once it has run.
+        report.held["programs"] = (
+            report.held.get("programs", 0) + sizes.generated_code_size_in_bytes
+        )
+    name = "gradients and activations" if program.stage == "update" else "activations"
+    parts[name] = max(parts.get(name, 0), needed)
+
+
+def _on_mesh(tree: Any, model: Model, kind: str) -> Any:
+    def place(x: Any) -> jax.ShapeDtypeStruct:
+        where = NamedSharding(model.mesh, sharding.spec(kind, x.shape, model.mesh))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where)
+
+    return jax.tree.map(place, tree)
+
+
+def _bytes(tree: Any) -> int:
+    """On one chip, of the leaves that are on the mesh."""
+    placed = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.ShapeDtypeStruct)]
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in placed)
+
+
+def _at_once(run: Rehearsal, prompt_tokens: int) -> int:
+    """Counted as the sampler gives pages out, and as if no two replies shared a prompt."""
+    sampler, size = run.sampler, run.sampler.page_size
+    pages = sampler.table_width + (prompt_tokens % size > 0)
+    shards = sharding.row_shards(sampler.model.mesh)
+    return shards * min(sampler.slots, (sampler.pages - 1) // pages)

@@ -1,0 +1,1 @@
+"""The Pallas kernels. Each is imported only when it is chosen."""

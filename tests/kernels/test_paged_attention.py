@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+
+from rljax.kernels.choice import Kernel
+from rljax.kernels.paged_attention import Pages, Span, attend_pages
+from rljax.kernels.softmax import Partial
+from rljax.kernels.tree_attention import Rule
+from tests.support import assert_close, interpreting
+
+SIZE, DEPTH = 4, 6
+
+
+@pytest.mark.parametrize("name", ["xla", "pallas_tpu"])
+@pytest.mark.parametrize(("queries", "window", "cap"), [(1, None, None), (3, 9, 2.0)])
+def test_it_equals_dense_float64_and_reads_only_the_filled_pages_in_the_window(
+    name, queries, window, cap
+):
+    random = np.random.default_rng(0)
+    start, stop = np.array([0, 8, 0, 4]), np.array([3, 13, 37, 24])
+    table = random.permutation(48).reshape(4, 12)
+    positions = stop[:, None] - 1 - np.arange(queries)
+    q = random.normal(size=(2, 4, queries, DEPTH)).astype("f")
+    # The pool has spare lanes, as on a TPU. Every page that no query needs is poisoned.
+    pools, expected = np.full((2, 2, 48, SIZE, 8), np.nan, "f"), []
+    for b in range(4):
+        at = start[b] + np.arange(12 * SIZE)
+        seen = (at <= positions[b, :, None]) & (positions[b, :, None] - at < (window or 99))
+        k, v = cached = random.normal(size=(2, 2, 12 * SIZE, 8)).astype("f")
+        needed = seen.any(0).reshape(12, SIZE).any(1)
+        pools[:, :, table[b, needed]] = cached.reshape(2, 2, 12, SIZE, 8)[:, :, needed]
+        scores = np.einsum("kqd,knd->kqn", q[:, b].astype(float), k[..., :DEPTH])
+        weights = np.exp(cap * np.tanh(scores / cap) if cap else scores) * seen
+        expected.append(weights / weights.sum(-1, keepdims=True) @ v[..., :DEPTH])
+    rule, span = Rule(window, cap, Kernel(name, interpret=True)), Span(table, start, stop)
+    with interpreting(name):
+        found = attend_pages(Partial.empty(q.shape), q, positions, Pages(*pools), span, 2, rule)
+        assert_close(found.result(), np.stack(expected, 1))
