@@ -107,10 +107,14 @@ def shardings(tree: Any, mesh: Mesh, rules: Rules = TRAINING) -> Any:
 
     def place(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
         names = [getattr(key, "key", "") for key in path[-2:]]
-        name = names[0] if names[-1:] == ["kernel"] else "".join(names[-1:])
+        last = "".join(names[-1:])
+        name = names[0] if last in ("kernel", "a", "b") else last
         if name not in _LOGICAL_AXES or len(getattr(leaf, "shape", ())) != 2:
             return replicated(mesh)
-        return NamedSharding(mesh, spec(name, leaf.shape, mesh, rules))
+        inputs, outputs = spec(name, leaf.shape, mesh, rules)
+        # The halves of an adapter are split as their kernel is, except along the rank.
+        parts = (None if last == "b" else inputs, None if last == "a" else outputs)
+        return NamedSharding(mesh, PartitionSpec(*parts))
 
     return jax.tree_util.tree_map_with_path(place, tree)
 

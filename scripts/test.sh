@@ -1,23 +1,51 @@
 #!/usr/bin/env bash
 # Sets up and runs the tests. Further arguments go to pytest.
 #   (default)  needs neither torch nor a model download
-#   --ci       adds ruff, mypy, import layers, the oracles and the learning runs
-#   --full     adds the slow tests: a long run, and the quick start from a wheel and from a git URL
+#   --ci       adds ruff, mypy, import layers, the oracles, the learning runs, runs on two hosts and
+#              TPU compiles, and repeats the tests of the array code on the other end of jax's range
+#   --full     adds the slow tests, and repeats all that need no oracle on that other jax
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-case "${1:-}" in
-  --full) shift; extras=test,lint,oracles; select= ;;
-  --ci) shift; extras=test,lint,oracles; select="not slow" ;;
-  *) extras=test; select="not (oracle or learning or slow)" ;;
-esac
-scripts/setup.sh "$extras"
-export PATH=$PWD/.venv/bin:$PATH
+tier=default
+case "${1:-}" in --ci | --full) tier=${1#--}; shift ;; esac
 
-if [[ $extras == *lint* ]]; then
-  ruff check .
-  ruff format --check .
-  mypy
-  lint-imports
+run() { PATH=$PWD/$1/bin:$PATH pytest -q -n auto --maxprocesses=4 --dist=worksteal -m "${@:2}"; }
+
+if [[ $tier == default ]]; then
+  scripts/setup.sh test
+  run .venv "not (oracle or learning or hosts or tpu or slow)" "$@"
+  exit
 fi
-exec pytest -q -n auto --maxprocesses=4 --dist=worksteal -m "$select" "$@"
+
+# The libtpu that this jax names, in a folder of its own: everyday runs should not find it.
+run_with_libtpu() {
+  local wanted folder
+  wanted=$("$1/bin/python" -c 'import importlib.metadata as m
+print(next(x.split(";")[0] for x in m.requires("jax") if x.startswith("libtpu")))')
+  folder=$PWD/$1/${wanted//[^a-z0-9.]/}
+  [[ -d $folder/libtpu ]] || "$1/bin/python" -m pip install --quiet --no-deps --target "$folder" "$wanted"
+  PYTHONPATH=$folder JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 run "$@"
+}
+
+# Python 3.11 gets jax 0.10, and later ones the newest. The second environment has the other.
+scripts/setup.sh test,lint,oracles &
+first=$!
+until [[ -x .venv/bin/python ]] || ! kill -0 $first 2>/dev/null; do sleep 1; done
+if .venv/bin/python -c 'import sys; sys.exit(sys.version_info >= (3, 12))'; then
+  PYTHON= VENV=.venv-other MINOR=12 scripts/setup.sh test
+else
+  PYTHON= VENV=.venv-other scripts/setup.sh test 'jax==0.10.*'
+fi
+wait $first
+
+for check in "ruff check ." "ruff format --check ." mypy lint-imports; do .venv/bin/$check; done
+if [[ $tier == ci ]]; then
+  run_with_libtpu .venv "not slow" "$@"
+  run_with_libtpu .venv-other "not (oracle or learning or slow)" tests/{kernels,sampling,training} \
+    tests/api/test_{meshes,hosts}.py tests/losses "$@"
+else
+  # The full-size plans take most of the time, so they are compiled once.
+  run_with_libtpu .venv "not full_size" "$@"
+  run_with_libtpu .venv-other "not oracle and (tpu or hosts or not slow)" "$@"
+fi

@@ -26,6 +26,7 @@ logger = logging.getLogger("rljax")
 
 # The data is not read, so a config that sets no limit is planned for prompts of this length.
 _PROMPT_TOKENS = 512
+OUT_OF_MEMORY = "out of memory"
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
@@ -139,8 +140,8 @@ def _programs(config: ConfigDict, run: Rehearsal, decoding: Any, store: Any) -> 
     pages = slots.position
     yield _Program("sampling", "the fork", steps.copy_pages, (model, store, pages, pages))
     static = (model, CHUNK, sampler.stop_ids, config.rollout.top_k, config.rollout.top_p)
-    arguments = (*static, decoding, store, slots, np.float32(1), np.int32(1))
-    yield _Program("sampling", "decoding", steps.decode, arguments)
+    arrays = (decoding, store, slots, np.float32(1), np.int32(1))
+    yield _Program("sampling", "decoding", steps.decode, (*static, *arrays))
     for i, (phase, learner) in enumerate(zip(loop.recipe.phases, loop.learners, strict=True)):
         for role, inputs in run.scored[i].items():
             yield _Program(
@@ -158,13 +159,11 @@ def _measure(program: _Program, report: Report) -> None:
         sizes = program.function.lower(*program.arguments).compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         text = " ".join(str(error).split())
-        if not (used := re.search(r"space hbm\. Used ([\d.]+)([KMGT])", text)):
+        if "RESOURCE_EXHAUSTED" not in text or "vmem" in text[:300].lower():
             report.refused[program.name] = text[:300]
             return
-        # The compiler's total includes the arguments.
-        total = float(used[1]) * _UNITS[used[2]]
-        needed = int(total) - _bytes(program.arguments)
-        report.refused[program.name] = "out of memory"
+        report.refused[program.name] = OUT_OF_MEMORY
+        needed = _refused_bytes(text, program, report.model.memory or 0)
     else:
         batches = [x for x in jax.tree.leaves(program.arguments) if isinstance(x, np.ndarray)]
         new = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
@@ -175,6 +174,14 @@ def _measure(program: _Program, report: Report) -> None:
         )
     name = "gradients and activations" if program.stage == "update" else "activations"
     parts[name] = max(parts.get(name, 0), needed)
+
+
+def _refused_bytes(message: str, program: _Program, memory: int) -> int:
+    """What an out-of-memory error says the program needs. Each libtpu words that differently."""
+    if match := re.search(r"(Used |temporaries \()([\d.]+)([KMGT])", message):
+        size = int(float(match[2]) * _UNITS[match[3]])
+        return size - _bytes(program.arguments) if match[1] == "Used " else size
+    return int(match[1]) if (match := re.search(r"size=(\d+)", message)) else memory
 
 
 def _on_mesh(tree: Any, model: Model, kind: str) -> Any:

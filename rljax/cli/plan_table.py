@@ -2,7 +2,7 @@
 
 from rljax import sharding
 from rljax.api import topology
-from rljax.api.plan import Report
+from rljax.api.plan import OUT_OF_MEMORY, Report
 from rljax.models import costs
 
 
@@ -45,7 +45,7 @@ def _row(label: str, size: float) -> str:
 def _remedies(report: Report) -> list[str]:
     model, config, learner = report.model, report.config, report.run.loop.learners[0]
     shape, stages, found = model.mesh.shape, report.too_large, []
-    if any(why != "out of memory" for why in report.refused.values()):
+    if any(why != OUT_OF_MEMORY for why in report.refused.values()):
         return ["--config.model.kernels=xla"]
     if "sampling" in stages and report.at_once > sharding.row_shards(model.mesh):
         found.append(f"--config.rollout.slots={report.at_once // 2}")

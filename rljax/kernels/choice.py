@@ -3,7 +3,7 @@
 import concurrent.futures
 import functools
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -44,7 +44,7 @@ def check_name(name: str) -> None:
 
 @functools.cache
 def automatic(
-    job: str, names: tuple[str, ...], device: Any, probe: Callable[..., Any], *sizes: Hashable
+    job: str, names: tuple[str, ...], device: Any, probe: Callable[..., Any], *sizes: Any
 ) -> str:
     """The first of `names` for which `probe(kernel, *sizes)` gives what XLA does, or else "xla"."""
 

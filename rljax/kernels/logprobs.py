@@ -131,7 +131,7 @@ def on_mesh(
     axis = TENSOR if parts > 1 else None
     unembedding = jnp.pad(unembedding, ((0, -len(unembedding) % parts), (0, 0)))
 
-    def local(tokens: Any, weights: jax.Array, first: jax.Array, heat: jax.Array) -> jax.Array:
+    def local(tokens: Any, weights: jax.Array, first: jax.Array, heat: ArrayLike) -> jax.Array:
         (hidden, targets, count), first = jax.tree.map(lambda x: x[0], (tokens, first))
         found = moments(
             hidden, weights, targets - first, count, vocab - first, heat, soft_cap, kernel

@@ -75,7 +75,9 @@ def score(
     groups, place = np.unique(group_ids, return_inverse=True)
     mine = hosts.share(len(groups), jax.process_index(), jax.process_count())
     rows = np.flatnonzero((place >= mine.start) & (place < mine.stop))
-    found = hosts.gather((rows, reward([replies[i] for i in rows], step=step, max_steps=steps)))
+    found = hosts.gather(
+        (rows, reward([replies[i] for i in rows.tolist()], step=step, max_steps=steps))
+    )
     order = np.argsort(np.concatenate([rows for rows, _ in found]))
     total, parts = jax.tree.map(lambda *x: np.concatenate(x)[order], *(x[:2] for _, x in found))
     logged = collections.defaultdict(list)

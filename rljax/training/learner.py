@@ -153,7 +153,7 @@ def plan_learner(
     wanted = min(max(tree, efficient), per_shard)
     if not on_cpu:
         # Replies mostly end early. One long row per shard would then leave most shards no work.
-        wanted = min(wanted, max(efficient, 2 * longest, per_shard // 4))
+        wanted = min(wanted, max(efficient, 2 * longest))
     if remat is None:
         # A second forward pass costs a third; a tree cut over rows repeats only its prompt.
         remat = (row_length or min(wanted, max(efficient, 2 * longest))) > fits_plain

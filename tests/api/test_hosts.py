@@ -14,6 +14,8 @@ from rljax.api.workdir import Workdir
 from tests import bucket, support
 from tests.support import lines
 
+pytestmark = pytest.mark.hosts
+
 REWARD = """
 import os, zlib
 

@@ -86,7 +86,7 @@ def attend(
         # XLA takes a kernel to read all of its inputs, and would fetch a whole pool into VMEM.
         pages = Pages(*(pltpu.with_memory_space_constraint(x, pltpu.HBM) for x in pages))
     place = pl.BlockSpec((None, queries, 1), lambda h, i, step, reader, *_: (reader[step], i, 0))
-    widths, semantics = (1, 1, lanes), ("parallel", "parallel", "arbitrary")
+    widths, semantics = (1, 1, lanes), (pltpu.PARALLEL, pltpu.PARALLEL, pltpu.ARBITRARY)
     found = pl.pallas_call(
         kernel,
         [jax.ShapeDtypeStruct((*q.shape[:3], width), jnp.float32) for width in widths],
