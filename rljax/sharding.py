@@ -89,11 +89,11 @@ def spec(kind: str, shape: Sequence[int], mesh: Mesh, rules: Rules = TRAINING) -
     return PartitionSpec(*parts)
 
 
-def constrain(tree: Any, kind: str, mesh: Mesh | None) -> Any:
+def constrain(tree: Any, kind: str, mesh: Mesh | None, rules: Rules = TRAINING) -> Any:
     """Inside `jax.jit`, places every leaf as its kind."""
     if mesh is None:
         return tree
-    where = jax.tree.map(lambda x: NamedSharding(mesh, spec(kind, x.shape, mesh)), tree)
+    where = jax.tree.map(lambda x: NamedSharding(mesh, spec(kind, x.shape, mesh, rules)), tree)
     return jax.lax.with_sharding_constraint(tree, where)
 
 

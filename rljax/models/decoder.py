@@ -26,7 +26,7 @@ from jax.typing import DTypeLike
 
 from rljax.kernels.softmax import cap, precision, product
 from rljax.models.config import DecoderConfig, Rope
-from rljax.sharding import constrain
+from rljax.sharding import DECODING, constrain
 
 Variables = Mapping[str, Any]
 
@@ -156,7 +156,9 @@ class Decoder(nn.Module):
         """Tokens and positions [B, T] to hidden states [B, T, D] and each layer's cache."""
         c = self.config
         init = nn.initializers.normal(c.init_std)
-        x = _param(self, "embedding", init, c.vocab_size, c.width)[tokens]
+        table = _param(self, "embedding", init, c.vocab_size, c.width)
+        # With whole rows. Otherwise the backward pass gathers every shard's activations.
+        x = constrain(table, "embedding", self.mesh, DECODING)[tokens]
         x = constrain(x.astype(self.dtype), "rows", self.mesh) * c.embed_scale
         if not c.tied:
             _param(self, "unembedding", init, c.vocab_size, c.width)

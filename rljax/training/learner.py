@@ -105,12 +105,17 @@ class Learner:
 
         `run(variables)` gives outputs [S, T], which are right for the tokens in `mine` [S, T].
         """
-        mask, shards = batch.mask, sharding.row_shards(self.model.mesh)
-        placed = packing.pack(batch.tokens, mask, self.row_length)
+        mesh, shards = self.model.mesh, sharding.row_shards(self.model.mesh)
+        whole = functools.partial(
+            jax.lax.with_sharding_constraint, shardings=sharding.replicated(mesh)
+        )
+        placed = whole(packing.pack(*whole((batch.tokens, batch.mask)), self.row_length))
+        # Every micro-batch scatters and gathers over all sequences, so the shards divide them.
+        placed, tokens, mask = sharding.constrain((placed, batch.tokens, batch.mask), "rows", mesh)
 
         def micro_batch(i: jax.Array, total: Any) -> Any:
             first = i * shards
-            rows = packing.cut_rows(placed, batch.tokens, mask, first, shards, self.row_length)
+            rows = packing.cut_rows(placed, tokens, mask, first, shards, self.row_length)
             mine = mask & (placed.row // shards == i)[:, None]
 
             def run(variables: Variables) -> Outputs:

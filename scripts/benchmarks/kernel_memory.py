@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
 
+from rljax import sharding
 from rljax.api import cluster, topology
 from rljax.kernels import choice, token_logprobs
 from rljax.kernels.softmax import product
@@ -29,7 +30,7 @@ def plain(hidden: jax.Array, unembedding: jax.Array, targets: jax.Array) -> tupl
 
 def step(name: str, device: Any) -> Callable[..., Any]:
     """Values and both gradients of "plain" or an implementation, given two cotangents [2, N]."""
-    mesh = jax.sharding.Mesh(np.array([device]), "tensor")
+    mesh = sharding.make_mesh(devices=[device])
 
     def both(hidden: jax.Array, unembedding: jax.Array, targets: jax.Array, d: jax.Array) -> Any:
         def forward(*x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -48,7 +49,7 @@ def temporary_bytes(
 ) -> int:
     """Beyond the inputs, the values and the two gradients."""
     shapes = [(tokens, width), (WORDS, width), (tokens,), (2, tokens)]
-    where = jax.sharding.SingleDeviceSharding(device)
+    where = sharding.replicated(sharding.make_mesh(devices=[device]))
     inputs = [
         jax.ShapeDtypeStruct(shape, kind, sharding=where)
         for shape, kind in zip(shapes, (dtype, dtype, np.int32, np.float32), strict=True)

@@ -7,12 +7,14 @@ import pytest
 from jax._src.array import ArrayImpl
 
 import rljax
-from rljax import models, sharding
+from rljax import losses, models, sharding
 from rljax.api import loading
 from rljax.api.workdir import Workdir
 from rljax.models import weights
 from rljax.models.decoder import param_shapes
 from rljax.sampling import Sampler, steps
+from rljax.training import terms
+from rljax.training.learner import Learner
 from tests import support, tiny
 from tests.support import config, lines
 
@@ -57,6 +59,20 @@ def test_greedy_samples_and_one_update_agree_with_one_device(heads, mesh, one_st
     support.assert_close(moments, expected[1], 1e-6)
 
 
+def all_gathers(text):
+    """The size of each one's result in a compiled program."""
+    found = re.findall(r"= \(?\w+\[([\d,]+)\][^=]* all-gather(?:-start)?\(", text)
+    return [np.prod([int(n) for n in x.split(",")]) for x in found]
+
+
+def test_the_update_gathers_no_activations_of_other_shards():
+    model, variables = support.model("mistral", (1, 4, 2))
+    learner, term = Learner(model, 256), terms.likelihood(losses.token_mean)
+    step = jax.jit(lambda x, batch: learner.gradients([term], x, {}, batch))
+    compiled = step.lower(support.placed(variables, model), support.random_trees(0)).compile()
+    assert 0 < max(all_gathers(compiled.as_text())) < 256 * model.config.width
+
+
 @pytest.mark.parametrize("mesh", [(1, 8, 1), (1, 2, 4)])
 def test_the_decode_loop_gathers_no_weights_and_its_cache_is_split_over_all_devices(mesh):
     model, variables = support.model("mistral", mesh)
@@ -68,8 +84,7 @@ def test_the_decode_loop_gathers_no_weights_and_its_cache_is_split_over_all_devi
         """The sizes of all that is gathered, but for the logits, which have 112 or more words."""
         inputs = (variables, store, sampler.idle_slots(), np.float32(1), np.int32(1))
         text = steps.decode.lower(model, 4, (), 0, 1.0, *inputs).compile().as_text()
-        found = re.findall(r"= \(?\w+\[([\d,]+)\][^=]* all-gather(?:-start)?\(", text)
-        return [np.prod([int(n) for n in x.split(",")]) for x in found]
+        return all_gathers(text)
 
     trained = support.placed(variables, model)
     smallest = variables["params"]["layer_0"]["k"]["kernel"].size // mesh[2]

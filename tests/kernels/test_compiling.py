@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from rljax import sharding
 from rljax.api import topology
 from rljax.kernels import paged_attention, token_logprobs
 from rljax.kernels.choice import Kernel
@@ -49,7 +50,7 @@ def test_the_tpu_kernels_compile(chip, sizes):
     (dtype, width, repeats, depth), device = sizes, topology.tpu_devices(chip)[0]
 
     def kernels_in(function, *shapes):
-        where = jax.sharding.SingleDeviceSharding(device)
+        where = sharding.replicated(sharding.make_mesh(devices=[device]))
         inputs = [jax.ShapeDtypeStruct(x[1:], x[0], sharding=where) for x in shapes]
         return jax.jit(function).lower(*inputs).compile().as_text().count('"tpu_custom_call"')
 
