@@ -66,7 +66,7 @@ def assemble(
     # A template may show the date, and hosts may start on either side of midnight.
     info.tokenizer.today = hosts.on_first(lambda: info.tokenizer.today)
     model = make_model(config, info.config, info.tokenizer.vocab_size, mesh, config.model.kernels)
-    loading.require_room(model)
+    model.require_room(decoding=False)
     cluster.warn_if_unused(mesh)
 
     longest_reply = max(_limits(config, bool(held_out_tasks), reward).values(), default=0)

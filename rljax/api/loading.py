@@ -93,16 +93,6 @@ def _attention_probe(*sizes: Any) -> Any:
     return tree_attention.probe(*sizes), paged_attention.probe(*sizes)
 
 
-def require_room(model: models.Model) -> None:
-    """Raises if the weights alone would fill a device."""
-    if model.memory is not None and model.weight_bytes() >= model.memory:
-        remedy = "set lora.rank, or " if model.trains_all else ""
-        raise InputError(
-            f"the model needs {model.weight_bytes() / 1e9:.1f} GB on each device, which has "
-            f"{model.memory / 1e9:.1f}: {remedy}split it further (tensor, or in training mesh.fsdp)"
-        )
-
-
 def placement(variables: Variables, model: models.Model, frozen: bool) -> Variables:
     """How such variables lie on the mesh. Frozen matrices are kept in the compute precision."""
 
@@ -164,7 +154,9 @@ def _automatic_reward(tasks: Sequence[Task]) -> str | None:
 
 def use_compilation_cache() -> None:
     """Keeps compiled programs between runs, unless JAX has been given a folder already."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    # Only the first host writes, so hosts that each had their own folder would not compile alike.
+    alone = jax.process_count() == 1
+    if alone and jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "rljax" / "xla"))
 

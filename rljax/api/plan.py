@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from rljax.api.config import Config, resolve
 from rljax.api.rehearsal import Rehearsal, rehearse
 from rljax.api.workdir import Workdir
 from rljax.models import Model, costs
+from rljax.models.config import DecoderConfig
 from rljax.models.pretrained import load_shape
 from rljax.sampling import steps
 from rljax.sampling.sampler import CHUNK
@@ -42,6 +43,7 @@ class Report:
     """
 
     config: ConfigDict
+    devices: Sequence[Any]
     run: Rehearsal
     prompt_tokens: int
     held: dict[str, int]
@@ -83,7 +85,9 @@ class Report:
         return {stage: x for stage, x in found.items() if x}
 
 
-class _Program(NamedTuple):
+class Program(NamedTuple):
+    """A jitted function and its arguments."""
+
     stage: str
     name: str
     function: Any
@@ -92,74 +96,84 @@ class _Program(NamedTuple):
 
 def plan(given: Config, name: str) -> Report:
     """Plans a config for the topology of that name, such as "v5e:2x4"."""
-    config, build = resolve(given)
-    mesh = sharding.make_mesh(**config.mesh, devices=topology.tpu_devices(name))
-    source = config.model.name
+    config, _ = resolve(given)
+    devices, source = topology.tpu_devices(name), config.model.name
     shape = Workdir.at(source).info().config if loading.is_run(source) else load_shape(source)
-    kernels = "pallas_tpu" if config.model.kernels == "auto" else config.model.kernels
-    model = assembly.make_model(config, shape, shape.vocab_size, mesh, kernels)
-    prompt_tokens = config.data.max_prompt_tokens or _PROMPT_TOKENS
-    run = rehearse(config, build, model, prompt_tokens)
-    loop, sampler = run.loop, run.sampler
-
-    policy = {**loop.frozen, **run.state.trained}
-    decoding = steps.decoding_layout(model, policy)
-    pairs = zip(jax.tree.leaves(policy), jax.tree.leaves(decoding), strict=True)
-    store = _on_mesh(
-        steps.empty_store.eval_shape(model, sampler.pages, sampler.page_size), model, "pool"
-    )
-    held = {
-        "trained weights": _bytes(run.state.trained),
-        "optimiser": _bytes([phase["optimizer"] for phase in run.state.phases]),
-        "frozen weights": _bytes(loop.frozen or loop.others),
-    }
-    stages = {
-        "sampling": {
-            "decode weights": _bytes([to for x, to in pairs if not steps.is_like(x, to)]),
-            "KV cache": _bytes(store),
-        },
-        "update": {"gradients": held["trained weights"]},
-    }
-    report = Report(config, run, prompt_tokens, held, stages, {}, _at_once(run, prompt_tokens))
+    report = count(config, shape, devices)
     if report.too_large:  # There is no need to wait for the compiler.
         return report
-    stages["update"].clear()
-
+    report.stages["update"].clear()
     # On a TPU the decoder asks for exact float32 products, and this process is on a CPU.
-    with jax.default_matmul_precision("highest" if model.item_bytes == 4 else None):
-        for program in _programs(config, run, decoding, store):
+    with jax.default_matmul_precision("highest" if report.model.item_bytes == 4 else None):
+        for program in programs(report):
             logger.info("Compiling %s", program.name)
             _measure(program, report)
     return report
 
 
-def _programs(config: ConfigDict, run: Rehearsal, decoding: Any, store: Any) -> Iterator[_Program]:
-    sampler, loop, model = run.sampler, run.loop, run.sampler.model
-    pieces, slots = _on_mesh((sampler.no_pieces(), sampler.idle_slots()), model, "rows")
-    yield _Program("sampling", "prefill", steps.prefill, (model, decoding, store, pieces))
-    pages = slots.position
-    yield _Program("sampling", "the fork", steps.copy_pages, (model, store, pages, pages))
-    static = (model, CHUNK, sampler.stop_ids, config.rollout.top_k, config.rollout.top_p)
-    arrays = (decoding, store, slots, np.float32(1), np.int32(1))
-    yield _Program("sampling", "decoding", steps.decode, (*static, *arrays))
+def count(given: Config, shape: DecoderConfig, devices: Sequence[Any]) -> Report:
+    """A plan without activations, for which nothing is compiled."""
+    config, build = resolve(given)
+    mesh = sharding.make_mesh(**config.mesh, devices=devices)
+    kernels = "pallas_tpu" if config.model.kernels == "auto" else config.model.kernels
+    model = assembly.make_model(config, shape, shape.vocab_size, mesh, kernels)
+    prompt_tokens = config.data.max_prompt_tokens or _PROMPT_TOKENS
+    run = rehearse(config, build, model, prompt_tokens)
+    held = {
+        "trained weights": _bytes(run.state.trained),
+        "optimiser": _bytes([phase["optimizer"] for phase in run.state.phases]),
+        "frozen weights": _bytes(run.loop.frozen or run.loop.others),
+    }
+    stages = {}
+    if run.evaluates or any(run.sampled):
+        policy, decoding, store = _sampler_arrays(run)
+        pairs = zip(jax.tree.leaves(policy), jax.tree.leaves(decoding), strict=True)
+        copied = [to for x, to in pairs if not steps.is_like(x, to)]
+        stages["sampling"] = {"decode weights": _bytes(copied), "KV cache": _bytes(store)}
+    stages["update"] = {"gradients": held["trained weights"]}
+    at_once = _at_once(run, prompt_tokens)
+    return Report(config, devices, run, prompt_tokens, held, stages, {}, at_once)
+
+
+def _sampler_arrays(run: Rehearsal) -> tuple[Any, Any, Any]:
+    """The policy as it is trained and as it decodes, and the cache."""
+    sampler, policy = run.sampler, {**run.loop.frozen, **run.state.trained}
+    store = steps.empty_store.eval_shape(sampler.model, sampler.pages, sampler.page_size)
+    decoding = steps.decoding_layout(sampler.model, policy)
+    return policy, decoding, _on_mesh(store, sampler.model, "pool")
+
+
+def programs(report: Report) -> Iterator[Program]:
+    """Each jitted step of the run, with what it is called on."""
+    run, model, rollout = report.run, report.model, report.config.rollout
+    sampler, loop = run.sampler, run.loop
+    if "sampling" in report.stages:
+        _, decoding, store = _sampler_arrays(run)
+        pieces, slots = _on_mesh((sampler.no_pieces(), sampler.idle_slots()), model, "rows")
+        yield Program("sampling", "prefill", steps.prefill, (model, decoding, store, pieces))
+        pages = slots.position
+        yield Program("sampling", "the fork", steps.copy_pages, (model, store, pages, pages))
+        static = (model, CHUNK, sampler.stop_ids, rollout.top_k, rollout.top_p)
+        arrays = (decoding, store, slots, np.float32(1), np.int32(1))
+        yield Program("sampling", "decoding", steps.decode, (*static, *arrays))
     for i, (phase, learner) in enumerate(zip(loop.recipe.phases, loop.learners, strict=True)):
         for role, inputs in run.scored[i].items():
-            yield _Program(
+            yield Program(
                 "scoring", f"scoring by the {role}", type(learner).score, (learner, *inputs)
             )
         state = (run.state.trained, run.state.phases[i]["optimizer"], loop.frozen)
         arguments = (learner, phase.terms, phase.optimizer, *state, run.batches[i])
-        yield _Program("update", "the update", type(learner).update, arguments)
+        yield Program("update", "the update", type(learner).update, arguments)
 
 
-def _measure(program: _Program, report: Report) -> None:
+def _measure(program: Program, report: Report) -> None:
     """Adds what the program needs beyond the arrays that are counted already."""
     parts = report.stages.setdefault(program.stage, {})
     try:
         sizes = program.function.lower(*program.arguments).compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         text = " ".join(str(error).split())
-        if "RESOURCE_EXHAUSTED" not in text or "vmem" in text[:300].lower():
+        if "RESOURCE_EXHAUSTED" not in text or re.search("[vs]mem", text[:300].lower()):
             report.refused[program.name] = text[:300]
             return
         report.refused[program.name] = OUT_OF_MEMORY
@@ -176,7 +190,7 @@ def _measure(program: _Program, report: Report) -> None:
     parts[name] = max(parts.get(name, 0), needed)
 
 
-def _refused_bytes(message: str, program: _Program, memory: int) -> int:
+def _refused_bytes(message: str, program: Program, memory: int) -> int:
     """What an out-of-memory error says the program needs. Each libtpu words that differently."""
     if match := re.search(r"(Used |temporaries \()([\d.]+)([KMGT])", message):
         size = int(float(match[2]) * _UNITS[match[3]])

@@ -25,6 +25,7 @@ class Rehearsal(NamedTuple):
 
     Attributes:
       batches: For each phase, a batch as its update gets it.
+      evaluates: Whether held-out questions are sampled.
       sampled: For each phase, whether it samples.
       scored: For each phase, the roles whose log-probs it asked for, each with its batch.
     """
@@ -33,6 +34,7 @@ class Rehearsal(NamedTuple):
     loop: Loop
     state: State
     batches: list[Batch]
+    evaluates: bool
     sampled: list[bool]
     scored: list[dict[str, tuple[Variables, Batch]]]
 
@@ -81,7 +83,7 @@ def rehearse(config: ConfigDict, build: Any, model: models.Model, prompt_tokens:
     prompts = [Prompt(Task("", answer="", completion=""), np.ones(prompt_tokens, np.int32))]
     tokenizer: Any = _Tokenizer(new)
     held_out = prompts if config.eval.limit else []
-    setup, recipe, learners, _ = assembly.put_together(
+    setup, recipe, learners, evaluators = assembly.put_together(
         config, build, model, tokenizer, prompts, held_out, Reward(_alternating), _Sampler
     )
 
@@ -108,4 +110,6 @@ def rehearse(config: ConfigDict, build: Any, model: models.Model, prompt_tokens:
         batches.append(next(minibatches(experience.batch, phase)))
         scored.append(asked)
     sampled = [bool(np.any(batch.sampling_logprobs)) for batch in batches]
-    return Rehearsal(setup.generator.sampler, loop, state, batches, sampled, scored)
+    return Rehearsal(
+        setup.generator.sampler, loop, state, batches, bool(evaluators), sampled, scored
+    )

@@ -146,7 +146,7 @@ def _generator(
 ) -> Generator:
     mesh = sharding.make_mesh(tensor=tensor)
     model = loading.make_model(info.config, info.tokenizer.vocab_size, mesh, dtype)
-    loading.require_room(model)
+    model.require_room(decoding=True)
     cluster.warn_if_unused(mesh)
     lengths = [len(prompt.ids) + max_new_tokens for prompt in prompts]
     # Rounded up, so that similar prompts find their program in the compilation cache.

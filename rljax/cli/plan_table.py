@@ -1,8 +1,8 @@
 """A plan as text, with what to change if it does not fit."""
 
-from rljax import sharding
 from rljax.api import topology
-from rljax.api.plan import OUT_OF_MEMORY, Report
+from rljax.api.plan import Report
+from rljax.api.remedies import remedies
 from rljax.models import costs
 
 
@@ -17,7 +17,8 @@ def describe(report: Report) -> str:
         f"{model.mesh.size} x {chip.device_kind} as {mesh}",
         f"{rollout.prompts} prompts of {report.prompt_tokens} tokens (data.max_prompt_tokens), "
         f"{rollout.samples} replies each of {rollout.max_new_tokens}",
-        f"Replies decoded at once: {report.at_once}",
+        *[f"Replies of that length decoded at once: {report.at_once}"]
+        * ("sampling" in report.stages),
         f"Learner rows: {learner.row_length} tokens"
         + (", rematerialised" if learner.model.decoder.remat else ""),
         "",
@@ -35,33 +36,12 @@ def describe(report: Report) -> str:
     if report.fits:
         return "\n".join([*lines, "", "It fits."])
     lines += ["", *(f"The compiler refused {name}: {why}" for name, why in report.refused.items())]
-    return "\n".join([*lines, "It does not fit. Try:", *(f"  {x}" for x in _remedies(report))])
+    lines.append("It does not fit. Plan again with one of:")
+    for changes in remedies(report):
+        lines.append("  " + " ".join(f"--config.{key}={value}" for key, value in changes.items()))
+    shorter = f"a rollout.max_new_tokens below {rollout.max_new_tokens}"
+    return "\n".join([*lines, f"  a larger topology, a smaller model, or {shorter}"])
 
 
 def _row(label: str, size: float) -> str:
     return f"{label:40}{size / 1e9:8.2f}"
-
-
-def _remedies(report: Report) -> list[str]:
-    model, config, learner = report.model, report.config, report.run.loop.learners[0]
-    shape, stages, found = model.mesh.shape, report.too_large, []
-    if any(why != OUT_OF_MEMORY for why in report.refused.values()):
-        return ["--config.model.kernels=xla"]
-    if "sampling" in stages and report.at_once > sharding.row_shards(model.mesh):
-        found.append(f"--config.rollout.slots={report.at_once // 2}")
-    if set(stages) - {"sampling"} and "gradients" not in report.stages["update"]:
-        if not learner.model.decoder.remat:
-            found.append("--config.learner.remat=always")
-        shortest = report.run.loop.recipe.phases[0].rollout.shape.length
-        if learner.row_length > 1.2 * shortest:
-            found.append(f"--config.learner.row_length={shortest}")
-    if shape["data"] > 1:
-        found.append("--config.mesh.data=1 --config.mesh.fsdp=-1, to split the weights further")
-    if sharding.row_shards(model.mesh) % 2 == 0:
-        found.append(f"--config.mesh.tensor={2 * shape['tensor']}, with mesh.fsdp=-1")
-    if model.trains_all:
-        found.append("--config.lora.rank=16, which needs no optimiser state for the weights")
-    if model.item_bytes == 4:
-        found.append("--config.model.dtype=bfloat16")
-    shorter = f"a rollout.max_new_tokens below {config.rollout.max_new_tokens}"
-    return [*found, f"{shorter}, or a larger topology"]

@@ -51,7 +51,7 @@ def automatic(
     def run(name: str) -> list[np.ndarray]:
         with jax.default_device(device):
             found = probe(Kernel(name, device.platform), *sizes)
-        return [np.asarray(x, np.float32) for x in jax.tree.leaves(found)]
+        return [np.asarray(x) for x in jax.tree.leaves(found)]
 
     def first_that_agrees() -> str:
         expected = run("xla")
@@ -75,10 +75,10 @@ def automatic(
 
 
 def _disagreement(found: list[np.ndarray], expected: list[np.ndarray]) -> str:
-    """Allows for the rounding of bfloat16 in another order, and no more."""
+    """Allows for rounding in another order, in each result's own precision."""
     for x, y in zip(found, expected, strict=True):
-        error = np.abs(x - y).max() / np.abs(y).max()
-        if not error <= 0.02:
+        error = np.abs(x.astype(float) - y.astype(float)).max() / np.abs(y.astype(float)).max()
+        if not error <= (5e-4 if y.dtype == np.float32 else 0.02):
             return f"disagrees with XLA (by {error:.2g} of the largest value)"
     return ""
 

@@ -61,9 +61,8 @@ def moments(
     backend = logit_tiles.XLA
     if kernel.name != "xla":
         backend = importlib.import_module(f"rljax.kernels.pallas.{_MODULES[kernel.name]}").BACKEND
-    # A CPU's chunk stays in its cache. An accelerator's is large enough to hide each launch.
-    small = kernel.platform == "cpu" and (kernel.name == "xla" or kernel.interpret)
-    most = (256, 1024) if small else (2048, 8192)
+    # A kernel that is not interpreted is being compiled for its chip, whatever is here.
+    most = chunk_sizes(kernel.platform if kernel.name == "xla" or kernel.interpret else "")
     size, per_token, per_word, per_width = len(hidden), *backend.multiples
     tokens = _even_part(size, most[0], per_token)
     words = _even_part(len(unembedding), most[1], per_word)
@@ -74,13 +73,30 @@ def moments(
         jnp.minimum(vocab, len(unembedding)),
         1 / jnp.asarray(temperature, jnp.float32),
     )
-    result = _moments(
-        _Plan(backend, kernel, tokens, words, soft_cap),
-        jnp.pad(hidden, ((0, extra), (0, -hidden.shape[1] % per_width))),
-        jnp.pad(unembedding, ((0, max(words - len(unembedding), 0)), (0, 0))),
-        inputs,
-    )
+    hidden = jnp.pad(hidden, ((0, extra), (0, -hidden.shape[1] % per_width)))
+    unembedding = jnp.pad(unembedding, ((0, max(words - len(unembedding), 0)), (0, 0)))
+    plan = _Plan(backend, kernel, tokens, words, soft_cap)
+    result = _moments(plan, *_varying_alike((hidden, unembedding, inputs)))
     return Moments(*(x[:size] for x in result))
+
+
+def chunk_sizes(platform: str) -> tuple[int, int]:
+    """Tokens and words. A CPU's chunk stays in its cache; an accelerator's hides each launch."""
+    return (256, 1024) if platform == "cpu" else (2048, 8192)
+
+
+def _varying_alike(tree: Any) -> Any:
+    """Inside a `jax.shard_map`, makes each leaf vary over all the axes that any of them does."""
+
+    def varying(x: jax.Array) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    def cast(x: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - varying(x)))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+    return jax.tree.map(cast, tree)
 
 
 def _even_part(total: int, most: int, multiple: int) -> int:
@@ -154,7 +170,7 @@ def _forward(plan: _Plan, hidden: jax.Array, unembedding: jax.Array, inputs: _In
 
         return over_blocks(step, so_far)
 
-    nothing = jnp.zeros((4, len(hidden)), jnp.float32).at[0].set(MASKED)
+    nothing = jnp.zeros_like(hidden, jnp.float32, (4, len(hidden))).at[0].set(MASKED)
     peak, total, weighted, target = _over_chunks(plan, hidden, unembedding, inputs, visit, nothing)
     total = jnp.maximum(total, 1.0)
     return Moments(peak + jnp.log(total), target, peak + weighted / total)
@@ -178,10 +194,10 @@ def _backward(plan: _Plan, saved: Any, d: Moments) -> tuple[Any, ...]:
             d_h = _rows(d_hidden, at, plan.tokens) + product("nv,vd->nd", d_z, weights)
             return _put(d_hidden, d_h, at), d_weights + product("nv,nd->vd", d_z, h)
 
-        d_hidden, d_weights = over_blocks(step, (grads[0], jnp.zeros(weights.shape, jnp.float32)))
+        d_hidden, d_weights = over_blocks(step, (grads[0], jnp.zeros_like(weights, jnp.float32)))
         return d_hidden, _put(grads[1], d_weights[:, : unembedding.shape[1]], first)
 
-    zeros = (jnp.zeros(hidden.shape, jnp.float32), jnp.zeros_like(unembedding))
+    zeros = (jnp.zeros_like(hidden, jnp.float32), jnp.zeros_like(unembedding))
     d_hidden, d_unembedding = _over_chunks(plan, hidden, unembedding, inputs, visit, zeros)
     return d_hidden.astype(hidden.dtype), d_unembedding, None
 

@@ -86,6 +86,11 @@ class Backend(NamedTuple):
     multiples: tuple[int, int, int]
 
 
+def result_like(hidden: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    """A kernel's result, which inside a `jax.shard_map` varies over the axes that `hidden` does."""
+    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.typeof(hidden).manual_axis_type)
+
+
 def _whole(hidden: jax.Array, weights: jax.Array, given: jax.Array, soft_cap: Any, _: bool) -> Tile:
     return Tile(product("nd,vd->nv", hidden, weights), 1, 0, list(given), soft_cap)
 

@@ -1,7 +1,6 @@
 """Log-probs and entropies straight from hidden states, on one device or a mesh."""
 
 import functools
-import math
 from typing import Any
 
 import chex
@@ -14,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from rljax import sharding
 from rljax.kernels import choice
 from rljax.kernels.choice import Kernel
-from rljax.kernels.logit_moments import Moments, moments
+from rljax.kernels.logit_moments import Moments, chunk_sizes, moments
 from rljax.kernels.softmax import MASKED
 from rljax.sharding import TENSOR
 
@@ -57,8 +56,10 @@ def token_logprobs(
     chex.assert_shape(unembedding, (None, hidden.shape[1]))
     chex.assert_shape(targets, hidden.shape[:1])
     chex.assert_type(targets, int)
-    if isinstance(temperature, int | float) and temperature <= 0:
-        raise ValueError(f"temperature must be above 0, not {temperature}")
+    for name, value in {"temperature": temperature, "soft_cap": soft_cap}.items():
+        known = value is not None and not isinstance(value, jax.core.Tracer)
+        if known and not np.all(np.asarray(value) > 0):
+            raise ValueError(f"{name} must be above 0, not {value}")
     vocab = len(unembedding) if valid_vocab is None else valid_vocab
     if not 0 < vocab <= len(unembedding):
         raise ValueError(f"valid_vocab must be from 1 to {len(unembedding)}, not {vocab}")
@@ -72,22 +73,34 @@ def token_logprobs(
     if len(hidden) == 0:
         return jnp.zeros(0), jnp.zeros(0)
     kernel = Kernel(implementation, device.platform, interpret)
-    rows = () if mesh is None else tuple(axis for axis in mesh.axis_names if axis != TENSOR)
-    shards = math.prod(mesh.shape[axis] for axis in rows) if mesh else 1
-    spare = -len(hidden) % shards
-    found = on_mesh(
-        jnp.pad(hidden, ((0, spare), (0, 0))).reshape(shards, -1, hidden.shape[1]),
-        unembedding,
-        jnp.pad(targets, (0, spare)).reshape(shards, -1),
-        None,
-        vocab,
-        temperature,
-        soft_cap,
-        kernel,
-        mesh,
-    )
-    logprobs, entropy = (x.ravel()[: len(hidden)] for x in found)
-    return jnp.where((targets >= 0) & (targets < vocab), logprobs, -jnp.inf), entropy
+    shards = mesh.size // mesh.shape.get(TENSOR, 1) if mesh else 1
+    automatic_mesh = mesh and jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+
+    def run(hidden: jax.Array, weights: jax.Array, targets: jax.Array, heat: ArrayLike) -> Any:
+        spare = -len(hidden) % shards
+        rows = jnp.pad(hidden, ((0, spare), (0, 0))).reshape(shards, -1, hidden.shape[1])
+        ids = jnp.pad(targets, (0, spare)).reshape(shards, -1)
+        found = on_mesh(rows, weights, ids, None, vocab, heat, soft_cap, kernel, automatic_mesh)
+        logprobs, entropy = (x.ravel()[: len(hidden)] for x in found)
+        return jnp.where((targets >= 0) & (targets < vocab), logprobs, -jnp.inf), entropy
+
+    inputs = (hidden, unembedding, targets, _not_differentiated(jnp.float32(temperature)))
+    if mesh is None or mesh == automatic_mesh:
+        return run(*inputs)
+    # With explicit axes a result's type says how it is split, which is as the tokens are.
+    like_tokens = jax.NamedSharding(mesh, P(*jax.typeof(hidden).sharding.spec[:1]))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.sharding.auto_axes(run, out_sharding=like_tokens)(*inputs)
+
+
+@jax.custom_jvp
+def _not_differentiated(temperature: jax.Array) -> jax.Array:
+    return temperature
+
+
+@_not_differentiated.defjvp
+def _refuse(*_: Any) -> Any:
+    raise ValueError("token_logprobs has no gradient in temperature: divide hidden by it instead")
 
 
 def automatic(device: Any, width: int, dtype: DTypeLike, soft_cap: float | None) -> str:
@@ -97,13 +110,14 @@ def automatic(device: Any, width: int, dtype: DTypeLike, soft_cap: float | None)
 
 
 def _probe(kernel: Kernel, width: int, dtype: DTypeLike, soft_cap: float | None) -> Any:
-    """Values and gradients at the model's width, with ragged ends and more than one tile."""
+    """Values and gradients at the model's width, with ragged ends and two chunks that overlap."""
+    words = chunk_sizes(kernel.platform)[1] + 75
     random = np.random.default_rng(0)
-    hidden, weights = (random.normal(0, 1.5 * width**-0.25, (n, width)) for n in (1000, 1100))
-    targets, cotangents = random.integers(0, 1090, 1000), random.normal(size=(3, 1000))
+    hidden, weights = (random.normal(0, 1.5 * width**-0.25, (n, width)) for n in (1000, words))
+    targets, cotangents = random.integers(0, words - 9, 1000), random.normal(size=(3, 1000))
 
     def run(hidden: jax.Array, weights: jax.Array) -> Moments:
-        return moments(hidden, weights, targets, None, 1090, 0.8, soft_cap, kernel)
+        return moments(hidden, weights, targets, None, words - 9, 0.8, soft_cap, kernel)
 
     found, pull = jax.vjp(run, jnp.asarray(hidden, dtype), jnp.asarray(weights, dtype))
     return found, pull(Moments(*jnp.asarray(cotangents, jnp.float32)))

@@ -77,10 +77,11 @@ def attend_pages(
     Args:
       state: Attention so far, shaped like `q`.
       q: [K, B, Q, d] scaled queries. All Q queries of a reader share one read of its pages.
-      positions: [B, Q] of the queries.
+      positions: [B, Q] of the queries, or [B, 1] if a reader's all have the same.
       stride: The pages that the XLA path takes at a time.
     """
     size, head_dim = pages.keys.shape[2], q.shape[3]
+    positions = jnp.broadcast_to(positions, q.shape[1:3])
     last = jnp.maximum(span.stop - span.start - 1, 0) // size
     first = jnp.zeros_like(last)
     if rule.window is not None:
@@ -128,8 +129,8 @@ def probe(kernel: Kernel, repeats: int, head_dim: int, dtype: DTypeLike, cap: fl
     pages, stop = Pages(*normal(2, 2, 30, size, lanes)), jnp.array([1, 3, 10]) * size - 3
     span = Span(jnp.asarray(random.permutation(30).reshape(3, 10)), 0 * stop, stop)
     found = []
-    for queries in (repeats, repeats * size):
-        q, positions = normal(2, 3, queries, head_dim), stop[:, None] - jnp.arange(queries) % 9
+    for queries, places in ((repeats, 1), (repeats * size, repeats * size)):
+        q, positions = normal(2, 3, queries, head_dim), stop[:, None] - jnp.arange(places) % 9
         rule = Rule(5 * size, cap, kernel)
         found.append(attend_pages(Partial.empty(q.shape), q, positions, pages, span, 2, rule))
-    return [state.result() for state in found]
+    return [state.result().astype(dtype) for state in found]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from rljax import sharding
+from rljax.errors import InputError
 from rljax.kernels.choice import Kernel
 from rljax.kernels.tree_attention import Rule, block_size
 from rljax.models import costs
@@ -96,17 +97,28 @@ class Model:
         wrapped: Any = repeated if copies > 1 else attend
         return hidden_states(decoder, variables, tokens, positions, wrapped, caches)
 
-    def weight_bytes(self) -> float:
-        """About what weights, gradients and optimiser take on a device, the decode copy too."""
+    def weight_bytes(self, decoding: bool) -> float:
+        """About what weights and optimiser take on a device, while decoding or updating."""
         fsdp, tensor = self.mesh.shape["fsdp"], self.mesh.shape[sharding.TENSOR]
-        # Trained: float32 weights, two moments and the gradient. Decoding adds a copy over fsdp.
-        stored = 16 if self.trains_all else self.item_bytes
-        copied = self.item_bytes if self.trains_all or fsdp > 1 else 0
+        # Trained: float32 weights and two moments, and then the gradient or a copy over fsdp.
+        stored = (12 if decoding else 16) if self.trains_all else self.item_bytes
+        copied = self.item_bytes if decoding and (self.trains_all or fsdp > 1) else 0
         return costs.weights(self.config) * (stored / fsdp + copied) / tensor
 
-    def working_bytes(self, otherwise: float) -> float:
+    def require_room(self, decoding: bool) -> None:
+        """Raises if the weights alone would fill a device."""
+        if self.memory is not None and (needed := self.weight_bytes(decoding)) >= self.memory:
+            axes = "the tensor axis" if decoding else "mesh.fsdp or mesh.tensor"
+            raise InputError(
+                f"the model needs {needed / 1e9:.1f} GB on each device, which has "
+                f"{self.memory / 1e9:.1f}: {'set lora.rank, or ' * self.trains_all}raise {axes}"
+            )
+
+    def working_bytes(self, decoding: bool, otherwise: float) -> float:
         """Room on a device for the cache or for activations, which never exist together.
 
         It is half of what the weights leave, or `otherwise` if the device reports no size.
         """
-        return otherwise if self.memory is None else max(self.memory - self.weight_bytes(), 0) / 2
+        if self.memory is None:
+            return otherwise
+        return max(self.memory - self.weight_bytes(decoding), 0) / 2

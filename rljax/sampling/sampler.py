@@ -70,7 +70,7 @@ class Sampler:
         heads = model.kv_heads if model.kv_heads % tensor else model.kv_heads // tensor
         page_bytes = 2 * len(model.config.layers) * heads * lanes * size * model.item_bytes
         wanted = slots * (-(-(typical_length or max_length) // size) + 1)
-        affordable = int(model.working_bytes(otherwise=2e9) / page_bytes)
+        affordable = int(model.working_bytes(decoding=True, otherwise=2e9) / page_bytes)
         width = -(-max_length // size)
         pages = max(min(wanted, affordable), width) + 3
         pieces = min(prefill_tokens // size, slots * width)
@@ -132,6 +132,7 @@ class Session:
 
     def __init__(self, sampler: Sampler, variables: Variables) -> None:
         self._sampler, model = sampler, sampler.model
+        model.require_room(decoding=True)
         hosts.meet()
         self._variables = steps.for_decoding(model, variables)
         self._store = steps.empty_store(model, sampler.pages, sampler.page_size)

@@ -109,7 +109,7 @@ class Learner:
         whole = functools.partial(
             jax.lax.with_sharding_constraint, shardings=sharding.replicated(mesh)
         )
-        placed = whole(packing.pack(*whole((batch.tokens, batch.mask)), self.row_length))
+        placed = whole(packing.pack(whole(batch.tokens), whole(batch.mask), self.row_length))
         # Every micro-batch scatters and gathers over all sequences, so the shards divide them.
         placed, tokens, mask = sharding.constrain((placed, batch.tokens, batch.mask), "rows", mesh)
 
@@ -146,7 +146,7 @@ def plan_learner(
       trees: Trees per update.
     """
     c, on_cpu = model.config, model.platform == "cpu"
-    budget = model.working_bytes(otherwise=1.5e9) / model.item_bytes
+    budget = model.working_bytes(decoding=False, otherwise=1.5e9) / model.item_bytes
     # What a block keeps per token for its backward pass; rematerialised, only its input.
     split = 2 * (c.heads + c.kv_heads) * c.head_dim + 5 * c.mlp_width
     block = 6 * c.width + split / model.mesh.shape[sharding.TENSOR]

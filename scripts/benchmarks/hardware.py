@@ -212,7 +212,7 @@ def main(_: list[str]) -> None:
     time_tree_attention(model, prompt, new)
     print(f"\n{FLAGS.model}'s shape{' made small' * FLAGS.small}, {prompts} such trees")
     print(f"  log-probs by {model.kernels.logprobs}, attention by {model.kernels.attention}")
-    loading.require_room(model)
+    model.require_room(decoding=False)
     time_training(model, prompts, prompt, new, FLAGS.lora_rank)
     sys.exit(0 if passed else 1)
 

@@ -9,7 +9,7 @@ import pytest
 
 import rljax
 from rljax import sharding
-from rljax.api import assembly
+from rljax.api import assembly, plan, topology
 from rljax.api.config import resolve
 from rljax.api.rehearsal import rehearse
 from rljax.cli.main import run
@@ -62,8 +62,8 @@ def test_a_rehearsal_calls_the_update_as_a_run_does(
 
 def test_without_libtpu_or_a_known_topology_it_says_so(monkeypatch, capsys):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    for topology, cause in [("v5e:2x4", "pip install 'rljax[tpu]'"), ("v5e-8", "such as v5e:2x4")]:
-        assert run(["plan", "--config=grpo", f"--topology={topology}"]) == 2
+    for name, cause in [("v5e:2x4", "pip install 'rljax[tpu]'"), ("v5e-8", "such as v5e:2x4")]:
+        assert run(["plan", "--config=grpo", f"--topology={name}"]) == 2
         assert cause in capsys.readouterr().err
 
 
@@ -95,7 +95,34 @@ def test_the_command_compiles_every_step_from_a_config_json_alone(tmp_path):
 def test_what_does_not_fit_exits_with_1_and_says_what_to_change(tmp_path):
     done = plan_command(shapes.write("Llama-3.1-8B", tmp_path), "--config=qwen3_small_v5e")
     assert done.returncode == 1 and "It does not fit" in done.stdout, done.stderr
-    assert "--config.lora.rank=16" in done.stdout and "--config.mesh.tensor=2" in done.stdout
+    offered = re.findall(r"^  (--config.*)", done.stdout, re.M)
+    assert offered and all("lora.rank" in line and "mesh.tensor" in line for line in offered)
+    for line in offered:
+        changes = dict(re.findall(r"--config\.(\S+)=(\S+)", line))
+        assert not counted("qwen3_small_v5e", "Llama-3.1-8B", changes).too_large
+
+
+def counted(name, model, changes, layers=0):
+    shape = families.read_config(shapes.hf_config(model, layers))
+    return plan.count(rljax.load_config(name, changes), shape, topology.tpu_devices("v5e:2x4"))
+
+
+@pytest.mark.tpu
+def test_a_run_that_never_samples_needs_no_room_for_decoding():
+    assert counted("sft", "Llama-3.1-8B", {"lora.rank": 16}).too_large == ["sampling"]
+    assert counted("sft", "Llama-3.1-8B", {"lora.rank": 16, "eval.limit": 0}).fits
+
+
+@pytest.mark.tpu
+def test_on_a_tpu_the_decode_loop_gathers_no_weights_and_copies_no_pool():
+    report = counted("qwen3_small_v5e", "Qwen3-0.6B", {"mesh.tensor": 2}, layers=1)
+    [decode] = [x for x in plan.programs(report) if x.name == "decoding"]
+    text = decode.function.lower(*decode.arguments).compile().as_text()
+    # Weights and cache are bfloat16; the logits, which are gathered, are float32.
+    assert " all-gather" in text and not re.search(r"= \(?bf16[^=]* all-gather", text)
+    pages = report.run.sampler.pages
+    pool = rf"= bf16\[(4,{pages},128|{4 * pages * 128}),128\]\S* "
+    assert re.search(pool, text) and not re.search(pool + "copy", text)
 
 
 @pytest.mark.tpu

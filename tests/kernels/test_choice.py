@@ -9,6 +9,7 @@ from rljax import sharding
 from rljax.api import loading
 from rljax.errors import InputError
 from rljax.kernels import choice, logit_moments, token_logprobs
+from rljax.kernels.logit_tiles import XLA
 from rljax.kernels.pallas import logits_triton
 from rljax.models.model import Kernels
 from tests import support
@@ -47,13 +48,22 @@ def test_the_tpu_kernels_pass_their_check(monkeypatch, caplog):
     assert chosen() == Kernels("pallas_tpu", "pallas_tpu"), caplog.text
 
 
-@pytest.mark.parametrize("factor", [1.1, np.nan])
-def test_a_kernel_with_a_wrong_gradient_gives_way_to_xla_even_while_tracing(
-    factor, monkeypatch, caplog
-):
-    right = logits_triton.BACKEND
-    wrong = right._replace(gradient=lambda *x: factor * right.gradient(*x))
-    monkeypatch.setattr(logits_triton, "BACKEND", wrong)
+def rounded(x):
+    return jax.lax.reduce_precision(x, 8, 7)
+
+
+FAULTS = {
+    "a gradient of NaN": {"gradient": lambda *x: np.nan * XLA.gradient(*x)},
+    "rounded operands": {"statistics": lambda h, *x: XLA.statistics(rounded(h), *x)},
+    "an overlap counted twice": {
+        "statistics": lambda h, w, given, *x: XLA.statistics(h, w, given.at[1].set(0), *x)
+    },
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_kernel_gives_way_to_xla_even_while_tracing(fault, monkeypatch, caplog):
+    monkeypatch.setattr(logits_triton, "BACKEND", XLA._replace(**FAULTS[fault]))
     offer(monkeypatch, "triton", working=["triton"])
     ones = np.ones((4, 8), np.float32)
     logprobs, _ = jax.jit(lambda x: token_logprobs(x, x, np.arange(4)))(ones)

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,7 +114,15 @@ def test_a_target_outside_the_vocabulary_has_no_probability():
 
 
 @pytest.mark.parametrize(
-    "options", [{"temperature": 0}, {"valid_vocab": 11}, {"valid_vocab": 0}, {"interpret": True}]
+    "options",
+    [
+        {"temperature": 0},
+        {"valid_vocab": 11},
+        {"valid_vocab": 0},
+        {"interpret": True},
+        {"temperature": np.float32(0)},
+        {"soft_cap": 0.0},
+    ],
 )
 def test_impossible_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -123,6 +133,32 @@ def test_impossible_options_are_refused(options):
 def test_a_named_kernel_that_cannot_run_raises(name):
     with pytest.raises(InputError, match=f"'{name}' needs a .PU and cannot run on cpu"):
         token_logprobs(*inputs(3, 10, 10), implementation=name)
+
+
+def test_a_gradient_in_the_temperature_is_refused_and_not_zero():
+    hidden, unembedding, targets = inputs(3, 10, 10)
+    total = jax.jit(lambda h, heat: token_logprobs(h, unembedding, targets, heat)[0].sum())
+    assert jax.grad(total)(hidden, 0.5).any()
+    with pytest.raises(ValueError, match="no gradient in temperature"):
+        jax.grad(total, 1)(hidden, 0.5)
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_it_works_on_a_users_mesh_of_explicit_axes_and_in_their_shard_map(manual):
+    mesh, arrays = jax.make_mesh((4, 2), ("batch", "tensor")), inputs(8, 30, 30)
+    specs = (jax.P("batch"), jax.P() if manual else jax.P("tensor"), jax.P("batch"))
+    placed = [
+        jax.device_put(x, jax.NamedSharding(mesh, s)) for x, s in zip(arrays, specs, strict=True)
+    ]
+    split = functools.partial(token_logprobs, mesh=mesh)
+    if manual:
+        split = jax.shard_map(token_logprobs, mesh=mesh, in_specs=specs, out_specs=specs[0])
+
+    def results(function, *x):
+        total = jax.value_and_grad(lambda *x: sum(function(*x)).sum(), (0, 1))
+        return jax.device_get(jax.jit(total)(*x))
+
+    assert_close(results(split, *placed), results(dense, *arrays), 1e-4)
 
 
 def test_an_unknown_implementation_is_refused():

@@ -3,6 +3,7 @@ import pytest
 
 from rljax.kernels.choice import Kernel
 from rljax.kernels.paged_attention import Pages, Span, attend_pages
+from rljax.kernels.pallas import paged_tpu
 from rljax.kernels.softmax import Partial
 from rljax.kernels.tree_attention import Rule
 from tests.support import assert_close, interpreting
@@ -11,15 +12,17 @@ SIZE, DEPTH = 4, 6
 
 
 @pytest.mark.parametrize("name", ["xla", "pallas_tpu"])
-@pytest.mark.parametrize(("queries", "window", "cap"), [(1, None, None), (3, 9, 2.0)])
+@pytest.mark.parametrize(("places", "window", "cap"), [(1, None, None), (3, 9, 2.0)])
 def test_it_equals_dense_float64_and_reads_only_the_filled_pages_in_the_window(
-    name, queries, window, cap
+    name, places, window, cap, monkeypatch
 ):
+    monkeypatch.setattr(paged_tpu, "_MOST_ENTRIES", 24 if window else 48)
     random = np.random.default_rng(0)
     start, stop = np.array([0, 8, 0, 4]), np.array([3, 13, 37, 24])
     table = random.permutation(48).reshape(4, 12)
-    positions = stop[:, None] - 1 - np.arange(queries)
-    q = random.normal(size=(2, 4, queries, DEPTH)).astype("f")
+    # In decoding, all of a reader's queries have the one position.
+    positions = stop[:, None] - 1 - np.arange(places)
+    q = random.normal(size=(2, 4, 3, DEPTH)).astype("f")
     # The pool has spare lanes, as on a TPU. Every page that no query needs is poisoned.
     pools, expected = np.full((2, 2, 48, SIZE, 8), np.nan, "f"), []
     for b in range(4):

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rljax.errors import InputError
-from rljax.kernels.logit_tiles import Backend, Tile
+from rljax.kernels.logit_tiles import Backend, Tile, result_like
 
 _TILE, _DEPTH, _STAGES = 128, 64, 3
 
@@ -98,7 +98,7 @@ def _statistics(hidden: jax.Array, weights: jax.Array, *rest: Any) -> jax.Array:
         for k, vector in enumerate(tile.statistics()):
             out_ref[j, k, tokens] = vector
 
-    out = jax.ShapeDtypeStruct((len(weights) // _TILE, 4, len(hidden)), jnp.float32)
+    out = result_like(hidden, (len(weights) // _TILE, 4, len(hidden)), jnp.float32)
     return _call(store, out, hidden, weights, *rest)
 
 
@@ -112,7 +112,7 @@ def _gradient(hidden: jax.Array, weights: jax.Array, *rest: Any) -> jax.Array:
 
         pl.run_scoped(through, plgpu.SMEM((_TILE, _TILE), out_ref.dtype))
 
-    out = jax.ShapeDtypeStruct((len(hidden), len(weights)), hidden.dtype)
+    out = result_like(hidden, (len(hidden), len(weights)), hidden.dtype)
     return _call(store, out, hidden, weights, *rest)
 
 

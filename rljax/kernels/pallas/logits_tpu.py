@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from rljax.kernels.logit_tiles import Backend, Tile
+from rljax.kernels.logit_tiles import Backend, Tile, result_like
 from rljax.kernels.pallas.products import dot
 
 # Two buffers of each operand and the tile's temporaries must fit the 16 MiB of a v4 core.
@@ -67,7 +67,7 @@ def _statistics(hidden: jax.Array, weights: jax.Array, *rest: Any) -> jax.Array:
             out_ref[i] = vector
 
     tokens, words = _tile_sizes(hidden, weights)
-    out = jax.ShapeDtypeStruct((len(weights) // words, 4, len(hidden)), jnp.float32)
+    out = result_like(hidden, (len(weights) // words, 4, len(hidden)), jnp.float32)
     spec = pl.BlockSpec((None, 4, tokens), lambda i, j: (j, 0, i))
     return _call(statistics, out, spec, hidden, weights, *rest)
 
@@ -76,7 +76,7 @@ def _gradient(hidden: jax.Array, weights: jax.Array, *rest: Any) -> jax.Array:
     def gradient(tile: Tile, out_ref: Any) -> None:
         out_ref[...] = tile.gradient().astype(out_ref.dtype)
 
-    out = jax.ShapeDtypeStruct((len(weights), len(hidden)), hidden.dtype)
+    out = result_like(hidden, (len(weights), len(hidden)), hidden.dtype)
     spec = pl.BlockSpec(_tile_sizes(hidden, weights)[::-1], lambda i, j: (j, i))
     return _call(gradient, out, spec, hidden, weights, *rest).T
 

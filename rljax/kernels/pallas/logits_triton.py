@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from rljax.kernels.logit_tiles import Backend, Tile
+from rljax.kernels.logit_tiles import Backend, Tile, result_like
 from rljax.kernels.pallas.products import dot
 
 _TILE = 128
@@ -56,7 +56,7 @@ def _statistics(hidden: jax.Array, weights: jax.Array, *rest: Any) -> jax.Array:
         for i, vector in enumerate(tile.statistics()):
             out_ref[i, :] = vector
 
-    out = jax.ShapeDtypeStruct((len(weights) // _TILE, 4, len(hidden)), jnp.float32)
+    out = result_like(hidden, (len(weights) // _TILE, 4, len(hidden)), jnp.float32)
     spec = pl.BlockSpec((None, 4, _TILE), lambda i, j: (j, 0, i))
     return _call(statistics, out, spec, hidden, weights, *rest)
 
@@ -65,7 +65,7 @@ def _gradient(hidden: jax.Array, weights: jax.Array, *rest: Any) -> jax.Array:
     def gradient(tile: Tile, out_ref: Any) -> None:
         out_ref[...] = tile.gradient().astype(out_ref.dtype)
 
-    out = jax.ShapeDtypeStruct((len(hidden), len(weights)), hidden.dtype)
+    out = result_like(hidden, (len(hidden), len(weights)), hidden.dtype)
     spec = pl.BlockSpec((_TILE, _TILE), lambda i, j: (i, j))
     return _call(gradient, out, spec, hidden, weights, *rest)
 

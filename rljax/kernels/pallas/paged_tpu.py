@@ -18,6 +18,8 @@ from rljax.kernels.tree_attention import Rule
 
 # A step reads about this much of the keys, to outlast its own overhead, for this many queries.
 _STEP_BYTES, _STEP_QUERIES = 1 << 19, 512
+# The list of steps takes up to 12 bytes for each entry of a table, and SMEM has 1 MiB.
+_MOST_ENTRIES = 1 << 16
 
 
 def attend(
@@ -31,6 +33,14 @@ def attend(
 ) -> Partial:
     """Attention of q [K, B, Q, d] over entries `first` to `last` [B] of each reader's table."""
     (heads, readers, asked, depth), (size, lanes) = q.shape, pages.keys.shape[2:]
+    if readers > 1 and span.table.size > _MOST_ENTRIES:
+        halves = []
+        for part in (slice(readers // 2), slice(readers // 2, None)):
+            some = Span(*(x[part] for x in span))
+            halves.append(
+                attend(q[:, part], positions[part], pages, some, first[part], last[part], rule)
+            )
+        return jax.tree.map(lambda *x: jnp.concatenate(x, 1), *halves)
     queries = min(asked + -asked % 16, _STEP_QUERIES)
     q = jnp.pad(q, ((0, 0), (0, 0), (0, -asked % queries), (0, lanes - depth)))
     positions = jnp.pad(positions, ((0, 0), (0, -asked % queries)))[..., None]
