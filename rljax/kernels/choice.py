@@ -29,7 +29,7 @@ class Kernel(NamedTuple):
 
 def candidates(device: Any) -> tuple[str, ...]:
     """The Pallas implementations that the device can run, best first."""
-    if device.platform != "gpu":
+    if device.platform in ("cpu", "tpu"):
         return ("pallas_tpu",) if device.platform == "tpu" else ()
     # The Mosaic kernel multiplies with wgmma, which only Hopper has.
     hopper = str(getattr(device, "compute_capability", "")).startswith("9.")
