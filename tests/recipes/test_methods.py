@@ -28,8 +28,9 @@ def probe(tiny_model, monkeypatch):
                 Sample([20] * n, -np.ones(n), np.ones(n), i not in cut)
                 for i, n in enumerate(lengths)
             ]
-            pairs = [(prompts[i // 2], x.tokens, x.finished) for i, x in enumerate(found)]
-            return [generation.reply(self.tokenizer, *pair) for pair in pairs], found
+            asked = [prompts[i // 2] for i in range(len(found))]
+            ends = [(x.tokens, x.finished) for x in found]
+            return generation.as_replies(self.tokenizer, asked, ends), found
 
         monkeypatch.setattr(generation.Generator, "__call__", scripted)
         sizes = {"rollout__prompts": 2, "rollout__samples": 2, "rollout__max_new_tokens": LIMIT}
