@@ -5,6 +5,7 @@ import functools
 import json
 import tempfile
 
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -153,3 +154,12 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def assert_equal(actual, expected):
     jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+
+def skip_unless_served(name):
+    """A mirror of the hub need not have every model. Any other failure is left to the test."""
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
+    except huggingface_hub.errors.HfHubHTTPError as error:
+        if error.response.status_code in (403, 404):
+            pytest.skip(f"the hub does not serve {name}")

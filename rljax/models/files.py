@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the hub, and says in one line why it cannot."""
 
 import contextlib
+import fnmatch
 import json
 import logging
 import re
@@ -90,7 +91,6 @@ def quiet(library: str) -> Iterator[None]:
 
 
 def _download(name: str, wanted: Sequence[str]) -> Path:
-    import huggingface_hub
     from huggingface_hub import errors, utils
 
     bars_were_off = utils.are_progress_bars_disabled()
@@ -99,7 +99,7 @@ def _download(name: str, wanted: Sequence[str]) -> Path:
         utils.disable_progress_bars()
     try:
         with quiet("huggingface_hub"):
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(wanted)))
+            return _fetch(name, wanted)
     except Exception as error:  # The HTTP client's own errors come through too.
         causes = (error, error.__cause__)
         if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
@@ -114,6 +114,40 @@ def _download(name: str, wanted: Sequence[str]) -> Path:
     finally:
         if not bars_were_off:
             utils.enable_progress_bars()
+
+
+def _fetch(name: str, wanted: Sequence[str]) -> Path:
+    """A snapshot that holds all of `wanted` that the hub lists.
+
+    A mirror may list a branch's files and not its commit's. `snapshot_download` then fails, or
+    returns whatever part is cached, so the files are asked for by name, as transformers does.
+    """
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    folder = None
+    try:
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(wanted)))
+    except errors.LocalEntryNotFoundError as error:
+        if not isinstance(error.__cause__, errors.HfHubHTTPError):
+            raise
+    try:
+        listed = huggingface_hub.list_repo_files(name)
+    except Exception:
+        if folder is None:
+            raise
+        return folder  # Offline, the cache is all there is.
+    found = [file for pattern in wanted for file in fnmatch.filter(listed, pattern)]
+    if folder and all((folder / file).exists() for file in found):
+        return folder
+    # With none wanted, any file leads to the folder, in which the caller sees what is missing.
+    folders = {
+        Path(huggingface_hub.hf_hub_download(name, file)).parents[file.count("/")]
+        for file in found or fnmatch.filter(listed, "*config.json")
+    }
+    if len(folders) != 1:
+        raise ValueError("its files changed meanwhile" if folders else "it has no config.json")
+    return folders.pop()
 
 
 def _all_cached_or_small(name: str, wanted: Sequence[str]) -> bool:

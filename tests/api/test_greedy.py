@@ -1,7 +1,7 @@
 import pytest
 
 import rljax
-from tests import tiny
+from tests import support, tiny
 
 pytestmark = pytest.mark.oracle
 
@@ -16,7 +16,10 @@ def test_greedy_text_equals_transformers(name, tmp_path):
     from rljax import models
     from rljax.task import Task
 
-    name = name if "/" in name else tiny.write_model(tmp_path, name, tie_word_embeddings=False)
+    if "/" in name:
+        support.skip_unless_served(name)
+    else:
+        name = tiny.write_model(tmp_path, name, tie_word_embeddings=False)
     prompt, ours = "Why is the sky blue? Please explain", models.load_info(name).tokenizer
     ids = torch.tensor([ours.encode_prompt(Task(prompt, chat=True))])
     model = transformers.AutoModelForCausalLM.from_pretrained(

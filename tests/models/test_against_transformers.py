@@ -11,7 +11,7 @@ from rljax import models
 from rljax.models import decoder, families, weights
 from rljax.models.lora import TARGETS
 from rljax.task import Task
-from tests import tiny
+from tests import support, tiny
 
 pytestmark = pytest.mark.oracle
 
@@ -95,6 +95,7 @@ def assert_close(ours, theirs):
 def test_real_models_give_the_same_ids_and_logits(name, tmp_path):
     import transformers
 
+    support.skip_unless_served(name)
     info, params = load(name)
     reference = transformers.AutoTokenizer.from_pretrained(name)
     text = "Janet's ducks lay  16 eggs a day.\n\nHow many is that in a café's week? 🦆"

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import types
@@ -156,6 +157,7 @@ def test_weights_are_downloaded_only_when_they_are_needed(tmp_path, monkeypatch)
         return str(cache)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: os.listdir(tmp_path / "hub"))
     info = models.load_info("someone/model")
     assert not list(cache.glob("*.safetensors"))
     np.testing.assert_equal(models.load_params(info), expected)
