@@ -7,6 +7,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 import jax
 import pytest
 
+from rljax.training.memory import release_programs_if_crowded
 from tests import tiny
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -17,6 +18,11 @@ def compilation_cache(tmp_path_factory):
     """A cache of the tests' own: many of them compile the same programs."""
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    release_programs_if_crowded()
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 
 from rljax import hosts
 from rljax.errors import InputError, suggest
+from rljax.training.memory import release_programs_if_crowded
 
 logger = logging.getLogger("rljax")
 
@@ -75,6 +76,7 @@ def join(
 def command() -> Iterator[None]:
     """Around all that a user can call: nothing is probed, and one host's failure ends all."""
     skip_absent_tpu()
+    release_programs_if_crowded()
     with hosts.together():
         yield
 

@@ -1,11 +1,31 @@
 """Gives freed host memory back to the system."""
 
 import ctypes
+import gc
+from pathlib import Path
+
+import jax
 
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_MAPPINGS = Path("/proc/self/maps")
+_MAPPING_LIMIT = Path("/proc/sys/vm/max_map_count")
 
 
 def release_host_memory() -> None:
     """glibc keeps what the compiler, the sampler and Orbax free: on a CPU, a third of the peak."""
     if _TRIM is not None:
         _TRIM(0)
+
+
+def release_programs_if_crowded() -> None:
+    """Drops jax's compiled programs once the process has half the memory mappings it may have.
+
+    A CPU program takes hundreds, jax keeps those of finished runs, and at the limit XLA crashes.
+    """
+    try:
+        crowded = 2 * _MAPPINGS.read_bytes().count(b"\n") > int(_MAPPING_LIMIT.read_text())
+    except OSError:  # Only Linux has the limit.
+        return
+    if crowded:
+        jax.clear_caches()
+        gc.collect()
