@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Sets up and runs the tests. Further arguments go to pytest.
 #   (default)  needs neither torch nor a model download
-#   --ci       adds ruff, mypy, import layers, the oracles, the learning runs, runs on two hosts and
-#              TPU compiles, and repeats the tests of the array code on the other end of jax's range
+#   --ci       adds ruff, mypy, import layers, the oracles, the learning runs, runs on two hosts,
+#              TPU compiles and the heavy tests, and repeats those of the kernels, losses, sampler
+#              and meshes on the other end of jax's range
 #   --full     adds the slow tests, and repeats all that need no oracle on that other jax
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -14,7 +15,7 @@ run() { PATH=$PWD/$1/bin:$PATH pytest -q -n auto --maxprocesses=4 --dist=workste
 
 if [[ $tier == default ]]; then
   scripts/setup.sh test
-  run .venv "not (oracle or learning or hosts or tpu or slow)" "$@"
+  run .venv "not (oracle or learning or hosts or tpu or heavy or slow)" "$@"
   exit
 fi
 
@@ -42,8 +43,8 @@ wait $first
 for check in "ruff check ." "ruff format --check ." mypy lint-imports; do .venv/bin/$check; done
 if [[ $tier == ci ]]; then
   run_with_libtpu .venv "not slow" "$@"
-  run_with_libtpu .venv-other "not (oracle or learning or slow)" tests/{kernels,sampling,training} \
-    tests/api/test_{meshes,hosts}.py tests/losses "$@"
+  run_with_libtpu .venv-other "not (oracle or heavy or slow)" tests/{kernels,losses,sampling} \
+    tests/api/test_meshes.py "$@"
 else
   # The full-size plans take most of the time, so they are compiled once.
   run_with_libtpu .venv "not full_size" "$@"

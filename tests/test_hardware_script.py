@@ -3,12 +3,14 @@ import subprocess
 import sys
 
 import jax
+import pytest
 
 from rljax.kernels import logit_tiles
 from scripts.benchmarks import hardware
 from tests import support
 
 
+@pytest.mark.heavy
 def test_the_script_runs_to_its_end_at_small_sizes():
     command = [sys.executable, "-m", "scripts.benchmarks.hardware", "--small", "--lora_rank=2"]
     root = pathlib.Path(__file__).parents[1]

@@ -46,9 +46,10 @@ def one_step(tmp_path_factory):
 @pytest.mark.parametrize(
     ("heads", "mesh"),
     [
-        ((8, 2), (8, 1, 1)),
-        ((8, 2), (1, 8, 1)),
-        ((8, 2), (1, 1, 8)),
+        *(
+            pytest.param((8, 2), x, marks=pytest.mark.slow)
+            for x in [(8, 1, 1), (1, 8, 1), (1, 1, 8)]
+        ),
         ((8, 2), (2, 2, 2)),
         ((6, 3), (1, 2, 4)),
     ],
@@ -93,6 +94,7 @@ def test_the_decode_loop_gathers_no_weights_and_its_cache_is_split_over_all_devi
     assert max(set(gathered(trained))) > max(smallest, 128), "the check must see gathered weights"
 
 
+@pytest.mark.heavy
 def test_no_step_brings_weights_to_the_host(tiny_model, tmp_path, monkeypatch):
     fetched, value = [], ArrayImpl._value
 
@@ -133,6 +135,7 @@ def test_weights_and_an_adapter_are_read_a_shard_at_a_time(family, tmp_path, mon
     assert frozen["embedding"].dtype == jnp.bfloat16
 
 
+@pytest.mark.heavy
 def test_a_checkpoint_of_eight_devices_goes_on_on_four_and_on_one(
     tiny_model, tmp_path, monkeypatch
 ):

@@ -284,7 +284,7 @@ def test_prompts_are_measured_with_their_template_and_never_cut(tiny_model, capl
     ("mesh", "steps"),
     [
         ({}, 20),
-        ({"mesh__fsdp": 2, "mesh__tensor": 2}, 20),
+        pytest.param({"mesh__fsdp": 2, "mesh__tensor": 2}, 20, marks=pytest.mark.slow),
         pytest.param({}, 200, marks=pytest.mark.slow),
     ],
 )
@@ -371,6 +371,7 @@ def test_tiny_updates_add_up_from_a_bfloat16_checkpoint_in_bfloat16_compute(tmp_
     assert np.median(abs(params["final_norm"]["scale"] - 1)) > 5e-5
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("platform", "kernels"),
     [("gpu", Kernels("triton", "xla", True)), ("tpu", Kernels("pallas_tpu", "pallas_tpu", True))],
