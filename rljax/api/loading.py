@@ -128,7 +128,7 @@ def _device_bytes(device: Any) -> int | None:
 def _kernels(model: models.Model, device: Any, name: str) -> Kernels:
     c, dtype, able = model.config, model.decoder.dtype, choice.candidates(device)
     if name == "auto":
-        names = tuple(x for x in able if x == "pallas_tpu")
+        names = tuple(x for x in able if choice.attends(x, c.head_dim, dtype))
         sizes: Any = (c.heads // model.kv_heads, c.head_dim, dtype, c.attention_cap)
         attention = choice.automatic("attention", names, device, _attention_probe, *sizes)
         return Kernels(logprobs.automatic(device, c.width, dtype, c.logit_cap), attention)
@@ -137,7 +137,7 @@ def _kernels(model: models.Model, device: Any, name: str) -> Kernels:
             f"model.kernels={name} cannot run on {device.device_kind}: "
             f"choose from {', '.join(('auto', 'xla', *able))}"
         )
-    return Kernels(name, name if name == "pallas_tpu" else "xla")
+    return Kernels(name, name if choice.attends(name, c.head_dim, dtype) else "xla")
 
 
 def _attention_probe(*sizes: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import importlib
 import importlib.util
 import logging
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.typing import DTypeLike
 
 from rljax.errors import InputError, suggest
 
@@ -18,6 +20,7 @@ logger = logging.getLogger("rljax")
 
 IMPLEMENTATIONS = ("xla", "pallas_tpu", "mosaic_gpu", "triton")
 _NEEDS = {"pallas_tpu": "tpu", "mosaic_gpu": "gpu", "triton": "gpu"}
+_MODULES = {"pallas_tpu": "tpu", "mosaic_gpu": "hopper", "triton": "triton"}
 
 
 class Kernel(NamedTuple):
@@ -27,6 +30,10 @@ class Kernel(NamedTuple):
     platform: str = "cpu"
     interpret: bool = False
 
+    def module(self, job: str) -> Any:
+        """The Pallas code for "logits", "tree" or "paged". Only now is Pallas imported."""
+        return importlib.import_module(f"rljax.kernels.pallas.{job}_{_MODULES[self.name]}")
+
 
 def candidates(device: Any) -> tuple[str, ...]:
     """The Pallas implementations that the device can run, best first."""
@@ -35,6 +42,13 @@ def candidates(device: Any) -> tuple[str, ...]:
     # The Mosaic kernel multiplies with wgmma, which only Hopper has.
     hopper = str(getattr(device, "compute_capability", "")).startswith("9.")
     return ("mosaic_gpu",) * hopper + ("triton",) * has_triton()
+
+
+def attends(name: str, head_dim: int, dtype: DTypeLike) -> bool:
+    """Whether the implementation has attention kernels for such heads."""
+    if name == "mosaic_gpu":  # Larger heads do not fit a warpgroup's registers.
+        return head_dim in (64, 128) and np.dtype(dtype).itemsize == 2
+    return name != "triton"
 
 
 def has_triton() -> bool:

@@ -5,7 +5,6 @@ into a chunk of dL/dlogits, and XLA makes the two plain products that follow.
 """
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,8 +15,6 @@ from jax.typing import ArrayLike
 from rljax.kernels import logit_tiles
 from rljax.kernels.choice import Kernel, only_where_it_runs
 from rljax.kernels.softmax import MASKED, product
-
-_MODULES = {"pallas_tpu": "logits_tpu", "mosaic_gpu": "logits_hopper", "triton": "logits_triton"}
 
 
 class Moments(NamedTuple):
@@ -58,9 +55,7 @@ def moments(
 
     The moments of parts of a vocabulary combine into those of the whole.
     """
-    backend = logit_tiles.XLA
-    if kernel.name != "xla":
-        backend = importlib.import_module(f"rljax.kernels.pallas.{_MODULES[kernel.name]}").BACKEND
+    backend = logit_tiles.XLA if kernel.name == "xla" else kernel.module("logits").BACKEND
     # A kernel that is not interpreted is being compiled for its chip, whatever is here.
     most = chunk_sizes(kernel.platform if kernel.name == "xla" or kernel.interpret else "")
     size, per_token, per_word, per_width = len(hidden), *backend.multiples

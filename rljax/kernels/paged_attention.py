@@ -87,10 +87,8 @@ def attend_pages(
     if rule.window is not None:
         first = jnp.clip((positions.min(1) - rule.window + 1 - span.start) // size, 0, last)
     if rule.kernel.name != "xla":
-        from rljax.kernels.pallas import paged_tpu
-
-        q = only_where_it_runs(rule.kernel, q)
-        return state.merge(paged_tpu.attend(q, positions, pages, span, first, last, rule))
+        q, attend = only_where_it_runs(rule.kernel, q), rule.kernel.module("paged").attend
+        return state.merge(attend(q, positions, pages, span, first, last, rule))
 
     def step(i: jax.Array, state: Partial) -> Partial:
         page = (first + i * stride)[:, None]

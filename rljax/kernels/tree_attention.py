@@ -43,14 +43,16 @@ class Rule(NamedTuple):
     kernel: Kernel = Kernel()
 
 
-def block_size(length: int, platform: str, query_bytes: int) -> int:
+def block_size(length: int, kernel: Kernel, query_bytes: int) -> int:
     """Tokens per block for a row of about this length.
 
     Args:
       query_bytes: Of one token's queries for one key head. A block's must fit a TPU's VMEM.
     """
-    least, most = (8, 64) if platform == "cpu" else (128, 512)
-    while platform == "tpu" and most > least and most * query_bytes > 1 << 20:
+    if kernel.name == "mosaic_gpu":
+        return 64
+    least, most = (8, 64) if kernel.platform == "cpu" else (128, 512)
+    while kernel.platform == "tpu" and most > least and most * query_bytes > 1 << 20:
         most //= 2
     return min(most, max(least, 1 << max((length // 4).bit_length() - 1, 0)))
 
@@ -88,7 +90,7 @@ def probe(kernel: Kernel, repeats: int, head_dim: int, dtype: DTypeLike, cap: fl
     pos = jnp.asarray(np.where(index < 900, index, index - 300))
     end = jnp.asarray(np.select([index < 600, index < 900, index < 1300], [1300, 900, 1300]))
     query_bytes = repeats * head_dim * jnp.dtype(dtype).itemsize
-    blocks = plan(pos, end, 800, block_size(1 << 20, kernel.platform, query_bytes))
+    blocks = plan(pos, end, 800, block_size(1 << 20, kernel, query_bytes))
     random = np.random.default_rng(0)
     q, k, v, d_out = (
         jnp.asarray(random.normal(0, head_dim**-0.25, (1400, heads, head_dim)), dtype)
@@ -159,9 +161,7 @@ def _xla_backward(rule: Rule, blocks: Blocks, *arrays: jax.Array) -> tuple[jax.A
 def _passes(kernel: Kernel) -> tuple[Callable[..., Any], Callable[..., Any]]:
     if kernel.name == "xla":
         return _xla_forward, _xla_backward
-    from rljax.kernels.pallas import tree_tpu
-
-    return tree_tpu.forward, tree_tpu.backward
+    return kernel.module("tree").forward, kernel.module("tree").backward
 
 
 def _forward(

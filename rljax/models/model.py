@@ -125,7 +125,7 @@ class Model:
     def block_size(self, length: int) -> int:
         """Tokens per block of attention in a row of about this length."""
         query_bytes = self.config.heads // self.kv_heads * self.config.head_dim * self.item_bytes
-        return block_size(length, self.platform, query_bytes)
+        return block_size(length, self.rule(None).kernel, query_bytes)
 
     def hidden_states(
         self,

@@ -6,6 +6,7 @@ Weights are random, so nothing is downloaded. It exits with 1 if a kernel is wro
 """
 
 import dataclasses
+import itertools
 import statistics
 import sys
 import time
@@ -26,6 +27,7 @@ from rljax.kernels.choice import Kernel
 from rljax.models import costs, families
 from rljax.models.config import DecoderConfig
 from rljax.models.decoder import param_shapes
+from rljax.models.model import Kernels
 from rljax.sampling import Sampler
 from rljax.training import terms
 from rljax.training.learner import plan_learner
@@ -77,13 +79,14 @@ def _checks(c: DecoderConfig) -> Iterator[tuple[str, Any, Callable[[], tuple[Any
         for name in ("xla", *choice.candidates(device)):
             label = f"log-probs, {name} against float64"
             yield label, dtype, lambda n=name, t=dtype: _logprob_results(n, t, c.width)
-        for module in (tree_attention, paged_attention) if device.platform == "tpu" else ():
+        able = [x for x in choice.candidates(device) if choice.attends(x, c.head_dim, dtype)]
+        for name, module in itertools.product(able, (tree_attention, paged_attention)):
 
-            def both(probe: Any = module.probe, dtype: Any = dtype) -> Any:
+            def both(name: str = name, probe: Any = module.probe, dtype: Any = dtype) -> Any:
                 sizes = (c.heads // c.kv_heads, c.head_dim, dtype, 30.0)
-                return [probe(Kernel(name, "tpu"), *sizes) for name in ("pallas_tpu", "xla")]
+                return [probe(Kernel(x, device.platform), *sizes) for x in (name, "xla")]
 
-            yield f"{module.__name__.split('.')[-1]}, pallas_tpu against xla", dtype, both
+            yield f"{module.__name__.split('.')[-1]}, {name} against xla", dtype, both
 
 
 def check_kernels(c: DecoderConfig) -> bool:
@@ -133,16 +136,16 @@ def time_tree_attention(model: models.Model, prompt: int, new: int) -> None:
     c, length = model.config, prompt + 8 * new
     pos = np.concatenate([np.arange(prompt), np.tile(prompt + np.arange(new), 8)])
     end = np.concatenate([np.full(prompt, length), np.repeat(prompt + new * np.arange(1, 9), new)])
-    blocks = tree_attention.plan(jnp.asarray(pos), jnp.asarray(end), None, model.block_size(length))
     inputs = [
         jax.random.normal(jax.random.key(i), (length, heads, c.head_dim), model.decoder.dtype)
         for i, heads in enumerate((c.heads, model.kv_heads, model.kv_heads))
     ]
     flops = 3 * costs.forward_flops(c, prompt, 8, new)[1] / len(c.layers)
     for name in dict.fromkeys(("xla", model.kernels.attention)):
-        rule = tree_attention.Rule(kernel=Kernel(name, model.platform))
+        using = dataclasses.replace(model, kernels=Kernels(attention=name))
+        blocks = tree_attention.plan(*jnp.asarray([pos, end]), None, using.block_size(length))
 
-        def total(*x: jax.Array, rule: Any = rule) -> jax.Array:
+        def total(*x: jax.Array, blocks: Any = blocks, rule: Any = using.rule(None)) -> jax.Array:
             return tree_attention.tree_attention(*x, blocks, rule).sum()
 
         step = jax.jit(jax.grad(total, (0, 1, 2)))

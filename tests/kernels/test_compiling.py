@@ -60,7 +60,7 @@ def test_the_tpu_kernels_compile(chip, sizes):
     assert kernels_in(step, (dtype, 500, width), (dtype, 1000, width), (np.int32, 500)) == 2
 
     def attention(q, k, v, pos, end):
-        size = block_size(4096, "tpu", repeats * depth * q.dtype.itemsize)
+        size = block_size(4096, RULE.kernel, repeats * depth * q.dtype.itemsize)
         return tree_attention(q, k, v, plan(pos, end, RULE.window, size), RULE).sum()
 
     shapes = [(dtype, 4096, n, depth) for n in (2 * repeats, 2, 2)] + [(np.int32, 4096)] * 2

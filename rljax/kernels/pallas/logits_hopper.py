@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rljax.errors import InputError
 from rljax.kernels.logit_tiles import Backend, Tile, result_like
+from rljax.kernels.pallas import hopper
 
 _TILE, _DEPTH, _STAGES = 128, 64, 3
 
@@ -31,12 +31,6 @@ def _in_bfloat16(hidden: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.
         return jnp.concatenate([parts[i].astype(jnp.bfloat16) for i in order], axis=1)
 
     return widened(hidden, (2, 1, 0, 1, 0, 0)), widened(weights, (0, 1, 2, 0, 1, 0))
-
-
-def _interpreter() -> Any:
-    if not hasattr(plgpu, "InterpretGPUParams"):
-        raise InputError(f"jax {jax.__version__} cannot interpret mosaic_gpu; jax 0.12 can")
-    return plgpu.InterpretGPUParams()
 
 
 def _call(
@@ -78,19 +72,9 @@ def _call(
         vectors = [vectors_ref[k] for k in range(len(given))]
         finish(Tile(products, 1, j * _TILE, vectors, soft_cap), out_ref, j, tokens, words)
 
-    # The fast exponential is right to two units in the last place; the fast tanh is not.
-    options = plgpu.CompilerParams(
-        lowering_semantics=plgpu.LoweringSemantics.Warpgroup, approx_math=soft_cap is None
-    )
-    return plgpu.kernel(
-        body,
-        out_type=out,
-        scratch_types=[plgpu.SMEM((len(given), _TILE), jnp.float32), plgpu.Barrier()],
-        grid=(blocks * len(weights) // _TILE,),
-        grid_names=("tile",),
-        compiler_params=options,
-        interpret=_interpreter() if interpret else None,
-    )(hidden, weights, given)
+    scratch = [plgpu.SMEM((len(given), _TILE), jnp.float32), plgpu.Barrier()]
+    grid = {"tile": blocks * len(weights) // _TILE}
+    return hopper.launch(body, out, scratch, grid, soft_cap, interpret)(hidden, weights, given)
 
 
 def _statistics(hidden: jax.Array, weights: jax.Array, *rest: Any) -> jax.Array:
@@ -104,13 +88,7 @@ def _statistics(hidden: jax.Array, weights: jax.Array, *rest: Any) -> jax.Array:
 
 def _gradient(hidden: jax.Array, weights: jax.Array, *rest: Any) -> jax.Array:
     def store(tile: Tile, out_ref: Any, _: jax.Array, tokens: Any, words: Any) -> None:
-        def through(shared_ref: Any) -> None:
-            shared_ref[...] = tile.gradient().astype(out_ref.dtype)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(shared_ref, out_ref.at[tokens, words])
-            plgpu.wait_smem_to_gmem(0)
-
-        pl.run_scoped(through, plgpu.SMEM((_TILE, _TILE), out_ref.dtype))
+        hopper.store(tile.gradient(), out_ref.at[tokens, words])
 
     out = result_like(hidden, (len(hidden), len(weights)), hidden.dtype)
     return _call(store, out, hidden, weights, *rest)
