@@ -112,6 +112,10 @@ def lines(path, having=None):
     return [line for line in found if having is None or having in line]
 
 
+def is_timed(name):
+    return name.endswith(("seconds", "tokens_per_second", "peak_share"))
+
+
 def training_lines(workdir):
     return lines(workdir / "metrics.jsonl", "step_seconds")
 

@@ -182,20 +182,25 @@ def put_together(
         run_search=run_search,
         env=env,
         player_type=player_type,
+        partial_tokens=rollout.partial_tokens,
     )
     recipe = build(setup, **config.method)
     if recipe.reward_head is not None:
         refuse_sampling_options(config)
         evaluators = {}
-    ahead = [x.rollout.ahead.steps for x in recipe.phases if x.rollout.ahead]
-    if apart is not None and not ahead:
+    if rollout.partial_tokens and not any("versions" in x.rollout.writes for x in recipe.phases):
+        raise InputError(
+            "rollout.partial_tokens needs a recipe that corrects each token for its older policy: "
+            "grpo, dr_grpo, dapo, lite_ppo or cispo"
+        )
+    if apart is not None and not any(x.rollout.ahead for x in recipe.phases):
         raise InputError(
             "mesh.sampling needs a recipe that samples during the update, such as areal"
         )
     if model.memory is not None and not model.beside:
         # Only the recipe says which other models there are. If they crowd the cache, start again.
         beside = _other_bytes(model, recipe, load)
-        model = dataclasses.replace(model, beside=beside, ahead=max(ahead, default=0))
+        model = dataclasses.replace(model, beside=beside, ahead=recipe.steps_ahead)
         if plan_sampler(_for_sampling(model, apart)).pages < sampler.pages:
             given = (info, train, held_out, reward, load, env)
             stand_ins = (sampler_type, run_search, player_type)
@@ -256,7 +261,7 @@ def _learners(config: ConfigDict, model: models.Model, recipe: Recipe) -> list[L
     learners, row_length = [], config.learner.row_length
     remat = {"auto": None, "always": True, "never": False}[config.learner.remat]
     for phase in recipe.phases:
-        length, tree, groups, temperature, widest = phase.rollout.shape
+        length, tree, groups, temperature, widest, reply = phase.rollout.shape
         together = any(term.together for term in phase.terms)
         length, unit = (max(length, widest), "group") if together else (length, "sequence")
         if 0 < row_length < length:
@@ -266,7 +271,8 @@ def _learners(config: ConfigDict, model: models.Model, recipe: Recipe) -> list[L
             )
         trees = groups // phase.minibatches
         mixed = dataclasses.replace(model, mix=phase.mix)
-        learners.append(plan_learner(mixed, temperature, length, tree, trees, row_length, remat))
+        sizes = (length, tree, trees, row_length, remat, reply)
+        learners.append(plan_learner(mixed, temperature, *sizes))
     return learners
 
 

@@ -75,7 +75,10 @@ class Progress:
         shown = [f"{name} {metrics[name]:.3f}" for name in names if name in metrics]
         self._bar.update(self._task, completed=step, description="  ".join([*shown[:1], left]))
         if not self._live:
-            self._line(step, [*shown, f"{metrics['step_seconds']:.1f} s", left])
+            speed = (
+                "{step_seconds:.1f} s  {tokens_per_second:,.0f} tokens/s  {peak_share:.0%} of peak"
+            )
+            self._line(step, [*shown, speed.format_map(metrics), left])
 
     def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
         """Shows the main held-out scores."""

@@ -137,8 +137,7 @@ def count(given: Config, shape: DecoderConfig, devices: Sequence[Any]) -> Report
             "decode weights": _copied(policy, decoding),
             "KV cache": _bytes(store),
         }
-        ahead = sum(x.rollout.ahead.steps for x in run.loop.recipe.phases if x.rollout.ahead)
-        later = ahead * sum(stages["sampling"].values())
+        later = run.loop.recipe.steps_ahead * sum(stages["sampling"].values())
         (held if apart is None else stages["sampling"])["later batches"] = later
     for found, variables, roots in run.searches:
         stages["search"] = {

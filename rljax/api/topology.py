@@ -1,4 +1,4 @@
-"""TPU chips to compile for, with none attached, and what chips can do at best."""
+"""TPU chips to compile for, with none attached."""
 
 import importlib.util
 import os
@@ -9,25 +9,6 @@ import jax
 from jax.experimental import topologies
 
 from rljax.errors import InputError
-
-# Dense bfloat16 FLOP/s by the start of `device_kind`, from the makers' data sheets.
-_PEAKS = {
-    "TPU v4": 275e12,
-    "TPU v5 lite": 197e12,
-    "TPU v5": 459e12,
-    "TPU v6 lite": 918e12,
-    "NVIDIA A100": 312e12,
-    "NVIDIA H100 PCIe": 756e12,
-    "NVIDIA H100 NVL": 835e12,
-    "NVIDIA H100": 989e12,
-    "NVIDIA H200 NVL": 835e12,
-    "NVIDIA H200": 989e12,
-}
-
-
-def peak_flops(device: Any) -> float | None:
-    """None for a chip that is not listed."""
-    return next((x for kind, x in _PEAKS.items() if device.device_kind.startswith(kind)), None)
 
 
 def tpu_devices(topology: str) -> list[Any]:

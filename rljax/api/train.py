@@ -13,10 +13,11 @@ import jax
 import numpy as np
 
 from rljax import hosts, models, sharding
-from rljax.api import cluster, console, loading
+from rljax.api import cluster, console, loading, profiling
 from rljax.api.assembly import Plan, assemble
 from rljax.api.config import Config, as_json
 from rljax.api.workdir import Workdir
+from rljax.batch import Author
 from rljax.evaluation import held_out
 from rljax.models.decoder import param_shapes
 from rljax.models.heads import Head
@@ -30,7 +31,9 @@ logger = logging.getLogger("rljax")
 
 
 @cluster.command()
-def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+def train(
+    config: Config, workdir: str | os.PathLike[str], *, profile: bool = False
+) -> dict[str, Any]:
     """Trains, or goes on from the newest checkpoint in `workdir`, and prints how it went.
 
     With several hosts, each calls this with the same arguments after `jax.distributed.initialize`.
@@ -38,6 +41,8 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     Args:
       config: A config from `load_config`, or anything that `load_config` takes.
       workdir: A folder, or gs://bucket/path.
+      profile: Writes a JAX trace of this call's second step, since the first compiles, to the
+        folder "profile" in `workdir`. If one step is left, it traces that.
 
     Returns:
       "step", and for "eval" and "eval_long", if they ran: "before", "after" and "gain", each with
@@ -60,7 +65,7 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
             loop, state = start(plan, folder)
         logs = Logs(folder.path, first_step=state.step + 1 if state.step else 0)
         stack.callback(logs.close)
-        _run(plan, loop, state, folder, logs)
+        _run(plan, loop, state, folder, logs, profile)
         return _summary(plan, logs)
 
 
@@ -106,7 +111,8 @@ def start(plan: Plan, folder: Workdir) -> tuple[Loop, State]:
     # A new adapter changes nothing, so with LoRA the frozen weights are the reference too.
     others = {"reference": initial} if plan.recipe.reference else {}
     key = loading.root_keys(config.seed)[1]
-    loop = Loop(plan.recipe, plan.learners, initial if lora else {}, others, key, config.steps)
+    frozen, devices = initial if lora else {}, model.mesh.size + config.mesh.sampling
+    loop = Loop(plan.recipe, plan.learners, frozen, others, key, config.steps, devices)
     if step is None:
         return loop, loop.init(trained)
     logger.info("Resuming from step %d", step)
@@ -119,8 +125,11 @@ def _same_outputs(a: Head, b: Head) -> bool:
     return named and a.bins == b.bins and (not a.bins or (a.low, a.high) == (b.low, b.high))
 
 
-def _run(plan: Plan, loop: Loop, state: State, folder: Workdir, logs: Logs) -> None:
+def _run(plan: Plan, loop: Loop, state: State, folder: Workdir, logs: Logs, profile: bool) -> None:
     config = plan.config
+    traced = min(state.step + 2, config.steps) if profile else None
+    if traced == state.step:
+        logger.warning("The run has no step left to profile: raise steps")
 
     def due(every: int) -> bool:
         return state.step == config.steps or (every > 0 and state.step % every == 0)
@@ -130,7 +139,10 @@ def _run(plan: Plan, loop: Loop, state: State, folder: Workdir, logs: Logs) -> N
         if state.step in (0, config.steps):
             progress.evaluated(state.step, _evaluate(plan, loop, state, logs))
         while state.step < config.steps:
-            state, metrics, experiences = loop.step(state)
+            with contextlib.ExitStack() as stack:
+                if state.step + 1 == traced:
+                    stack.enter_context(profiling.trace(folder.path, traced))
+                state, metrics, experiences = loop.step(state)
             logs.metrics(state.step, metrics)
             for experience in experiences:
                 logs.append(SAMPLES, state.step, _records(experience))
@@ -177,7 +189,10 @@ def _records(experience: Experience) -> Iterator[dict[str, Any]]:
     # Rows without tokens only fill the batch up, and replayed or recorded ones have no text.
     for i in np.flatnonzero(batch.reply_lengths[: len(experience.replies)]).tolist():
         numbers = {name: float(values[i]) for name, values in columns.items()}
-        place = {"group": int(batch.group_ids[i]), "trained": bool(batch.valid[i])}
+        place: dict[str, Any] = {"group": int(batch.group_ids[i]), "trained": bool(batch.valid[i])}
+        if "versions" in batch.columns:
+            own = batch.columns["versions"][i][batch.authors[i] == Author.POLICY]
+            place["versions"] = np.stack(np.unique(own, return_counts=True), 1).tolist()
         yield place | held_out.record(experience.replies[i]) | numbers
 
 

@@ -18,6 +18,7 @@ Options = dict[str, Any]
 _FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
     "config": (flags.DEFINE_string, "A shipped config's name, or a .py or .json file."),
     "workdir": (flags.DEFINE_string, "The run's folder, or gs://BUCKET/FOLDER."),
+    "profile": (flags.DEFINE_bool, "Write a JAX trace of the second step to WORKDIR/profile."),
     "topology": (flags.DEFINE_string, "The TPU to compile for, such as v5e:2x4 or v6e:8x8."),
     "cluster": (flags.DEFINE_string, "tpu or slurm: joins the hosts of the pod or the job."),
     "coordinator": (flags.DEFINE_string, "HOST:PORT of process 0, to join hosts by hand."),
@@ -127,7 +128,8 @@ def _join(options: Options) -> bool:
 
 def _train(options: Options) -> None:
     _join(options)
-    rljax.train(rljax.load_config(options["config"], options.get("overrides")), options["workdir"])
+    config = rljax.load_config(options.pop("config"), options.pop("overrides", None))
+    rljax.train(config, **options)
 
 
 def _eval(options: Options) -> None:
@@ -172,7 +174,7 @@ COMMANDS = {
         "--config=NAME_OR_FILE --workdir=DIR [--config.KEY=VALUE ...]",
         _train,
         ("config", "workdir"),
-        _CLUSTER,
+        ("profile", *_CLUSTER),
     ),
     "plan": Command(
         "--config=NAME_OR_FILE --topology=v5e:2x4 [--config.KEY=VALUE ...]",

@@ -1,9 +1,9 @@
 """A plan as text, with what to change if it does not fit."""
 
-from rljax.api import topology
 from rljax.api.plan import Report
 from rljax.api.remedies import remedies
 from rljax.models import costs
+from rljax.training import throughput
 
 
 def describe(report: Report) -> str:
@@ -30,7 +30,7 @@ def describe(report: Report) -> str:
         lines += [_row(f"  {stage}: {part}", size) for part, size in parts.items() if size]
     lines += [_row(f"Peak in {stage}", report.peak(stage)) for stage in report.stages]
     lines += [_row("The chip has", memory), "", f"{'Arithmetic per step':40}{'TFLOP':>8}"]
-    peak = (topology.peak_flops(chip) or 0) * model.mesh.size
+    peak = (throughput.listed_peak(chip) or 0) * model.mesh.size
     for stage, flops in report.flops().items():
         floor = f"   {flops / peak:.3g} s at the chips' peak" if peak else ""
         lines.append(f"{'  ' + stage:40}{flops / 1e12:8.1f}{floor}")

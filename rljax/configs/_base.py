@@ -46,6 +46,7 @@ def get_config(recipe: str) -> ConfigDict:
             "stop": (),
             "unfinished": "score",
             "slots": 0,
+            "partial_tokens": 0,
         },
         "env": {
             "name": "",

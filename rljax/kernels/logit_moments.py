@@ -55,7 +55,9 @@ def moments(
 
     The moments of parts of a vocabulary combine into those of the whole.
     """
-    backend = logit_tiles.XLA if kernel.name == "xla" else kernel.module("logits").BACKEND
+    backend = logit_tiles.XLA
+    if kernel.name != "xla":
+        backend = kernel.module("logits").BACKEND
     # A kernel that is not interpreted is being compiled for its chip, whatever is here.
     most = chunk_sizes(kernel.platform if kernel.name == "xla" or kernel.interpret else "")
     size, per_token, per_word, per_width = len(hidden), *backend.multiples
@@ -77,7 +79,7 @@ def moments(
 
 def chunk_sizes(platform: str) -> tuple[int, int]:
     """Tokens and words. A CPU's chunk stays in its cache; an accelerator's hides each launch."""
-    return (256, 1024) if platform == "cpu" else (2048, 8192)
+    return (128, 2048) if platform == "cpu" else (2048, 8192)
 
 
 def _varying_alike(tree: Any) -> Any:

@@ -13,6 +13,9 @@ from rljax.kernels.choice import Kernel, only_where_it_runs
 from rljax.kernels.softmax import Partial, cap, product
 from rljax.kernels.tree_attention import Rule
 
+# For so few, a CPU's matrix product spends longer on laying the keys out than on multiplying.
+_FEW_QUERIES = 8
+
 
 class Pages(NamedTuple):
     """One layer's pool: keys and values [K, pages, page size, d], d perhaps padded."""
@@ -41,6 +44,14 @@ class Pages(NamedTuple):
             return pool.at[:, page].set(x)
 
         return Pages(put(self.keys, k), put(self.values, v))
+
+    def read(self, numbers: jax.Array) -> list[jax.Array]:
+        """Keys and values [K, B, N * page size, d] from the pages `numbers` [B, N]."""
+        heads, pages = self.keys.shape[:2]
+        # Along the first axis: a gather along any other is followed by a transpose.
+        places = jnp.arange(heads)[:, None, None] * pages + numbers
+        found = (jnp.take(x.reshape(-1, *x.shape[2:]), places, 0, mode="clip") for x in self)
+        return [einops.rearrange(x, "k b n p d -> k b (n p) d") for x in found]
 
     def copy(self, source: jax.Array, target: jax.Array) -> "Pages":
         """Copies whole pages."""
@@ -94,16 +105,16 @@ def attend_pages(
         page = (first + i * stride)[:, None]
         index = jnp.minimum(page + jnp.arange(stride), last[:, None])
         numbers = jnp.take_along_axis(span.table, index, 1)
-        k, v = (
-            einops.rearrange(jnp.take(pool, numbers, 1, mode="clip"), "k b n p d -> k b (n p) d")
-            for pool in pages
-        )
+        k, v = (x[..., :head_dim] for x in pages.read(numbers))
         at = (span.start[:, None] + page * size + jnp.arange(stride * size))[:, None]
         seen = (at < span.stop[:, None, None]) & (at <= positions[..., None])
         if rule.window is not None:
             seen &= positions[..., None] - at < rule.window
-        scores = cap(product("kbqd,kbnd->kbqn", q, k[..., :head_dim]), rule.soft_cap)
-        return state.add(scores, seen, v[..., :head_dim])
+        if rule.kernel.platform == "cpu" and q.shape[2] <= _FEW_QUERIES:
+            scores = (q[:, :, :, None].astype(jnp.float32) * k[:, :, None]).sum(-1)
+        else:
+            scores = product("kbqd,kbnd->kbqn", q, k)
+        return state.add(cap(scores, rule.soft_cap), seen, v)
 
     steps = jnp.where(span.stop > span.start, (last - first) // stride + 1, 0)
     return jax.lax.fori_loop(0, steps.max(), step, state)

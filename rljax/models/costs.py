@@ -1,5 +1,9 @@
 """What a decoder costs in arithmetic, from its shape alone. A multiply and an add count as two."""
 
+import collections
+
+import numpy as np
+
 from rljax.models.config import DecoderConfig
 
 
@@ -14,22 +18,25 @@ def weights(c: DecoderConfig) -> int:
     return layer_weights(c) + (2 - c.tied) * c.vocab_size * c.width
 
 
+def token_flops(c: DecoderConfig, positions: np.ndarray, scored: int) -> tuple[float, float]:
+    """FLOPs in weights and in attention, for tokens at `positions`, so many with log-probs."""
+    windows = collections.Counter(x.window or np.inf for x in c.layers)
+    seen = sum(n * np.minimum(positions + 1.0, window).sum() for window, n in windows.items())
+    products = len(positions) * layer_weights(c) + scored * c.vocab_size * c.width
+    return 2.0 * products, 4.0 * float(seen) * c.heads * c.head_dim
+
+
 def forward_flops(c: DecoderConfig, prompt: int, replies: int, new: int) -> tuple[float, float]:
-    """For one prompt and its replies of `new` tokens: FLOPs in weights, and in attention."""
+    """The same for one prompt and its replies of `new` tokens."""
+    positions = np.append(np.arange(prompt), np.tile(prompt + np.arange(new), replies))
+    return token_flops(c, positions, replies * new)
 
-    def pairs(length: int, window: int | None) -> float:
-        reach = min(window or length, length)
-        return reach * (reach + 1) / 2 + (length - reach) * reach
 
-    seen = sum(
-        replies * pairs(prompt + new, x.window) - (replies - 1) * pairs(prompt, x.window)
-        for x in c.layers
-    )
-    products = (prompt + replies * new) * layer_weights(c) + replies * new * c.vocab_size * c.width
-    return 2.0 * products, 4.0 * seen * c.heads * c.head_dim
+def with_backward(products: float, attention: float, trains_all: bool) -> float:
+    """Forward and backward, not counting what is computed twice to save memory."""
+    return (3 if trains_all else 2) * products + 3 * attention
 
 
 def update_flops(c: DecoderConfig, prompt: int, replies: int, new: int, trains_all: bool) -> float:
-    """Forward and backward, not counting what is computed twice to save memory."""
-    products, attention = forward_flops(c, prompt, replies, new)
-    return (3 if trains_all else 2) * products + 3 * attention
+    """`with_backward` for one prompt and its replies."""
+    return with_backward(*forward_flops(c, prompt, replies, new), trains_all)

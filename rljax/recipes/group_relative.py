@@ -10,9 +10,11 @@ from rljax.rollouts import transforms
 from rljax.rollouts.protocol import Rollout, chain
 from rljax.rollouts.sources import dynamic_sampling
 from rljax.training.recipe import Recipe
-from rljax.training.terms import Term, kl_penalty, policy_gradient
+from rljax.training.terms import Term, decoupled, kl_penalty, policy_gradient
 
 _KL_ESTIMATORS = {"k2": losses.k2, "k3": losses.k3}
+# A carried token that has become so many times likelier is left out.
+_MOST_WEIGHT = 5.0
 
 
 def grpo(
@@ -24,7 +26,7 @@ def grpo(
 ) -> Recipe:
     """Standardised rewards, clipped token ratios, replies weighted alike (arXiv 2402.03300)."""
     term = policy_gradient(losses.clipped_surrogate, losses.sequence_mean, clip_low, clip_high)
-    return _recipe(setup, setup.scored_groups(), advantages.grpo, term, kl_weight, kl_estimator)
+    return _recipe(setup, setup.partial_groups(), advantages.grpo, term, kl_weight, kl_estimator)
 
 
 def dr_grpo(
@@ -40,7 +42,7 @@ def dr_grpo(
         return losses.sequence_sum(mask) / setup.reply_limit
 
     term = policy_gradient(losses.clipped_surrogate, per_limit, clip_low, clip_high)
-    return _recipe(setup, setup.scored_groups(), advantages.dr_grpo, term, kl_weight, kl_estimator)
+    return _recipe(setup, setup.partial_groups(), advantages.dr_grpo, term, kl_weight, kl_estimator)
 
 
 def dapo(
@@ -55,7 +57,7 @@ def dapo(
     """A higher upper clip, a token mean, dynamic sampling, overlong shaping (arXiv 2503.14476)."""
     # The filter comes first: length penalties alone must not keep a group that is all wrong.
     rollout = chain(
-        dynamic_sampling(setup.scored_groups(), max_rounds),
+        dynamic_sampling(setup.partial_groups(), max_rounds),
         transforms.overlong_penalty(setup.reply_limit, overlong_share),
     )
     term = policy_gradient(losses.clipped_surrogate, losses.token_mean, clip_low, clip_high)
@@ -71,7 +73,9 @@ def lite_ppo(
 ) -> Recipe:
     """The group's mean, the batch's deviation, and a token mean (arXiv 2508.08221)."""
     term = policy_gradient(losses.clipped_surrogate, losses.token_mean, clip_low, clip_high)
-    return _recipe(setup, setup.scored_groups(), advantages.lite_ppo, term, kl_weight, kl_estimator)
+    return _recipe(
+        setup, setup.partial_groups(), advantages.lite_ppo, term, kl_weight, kl_estimator
+    )
 
 
 def gspo(
@@ -97,7 +101,7 @@ def cispo(
     """Clips the importance weight and keeps every token's gradient (arXiv 2506.13585)."""
     setup.expect_repeats("CISPO")
     term = policy_gradient(losses.cispo, losses.token_mean, clip_low, clip_high)
-    return _recipe(setup, setup.scored_groups(), advantages.grpo, term, kl_weight, kl_estimator)
+    return _recipe(setup, setup.partial_groups(), advantages.grpo, term, kl_weight, kl_estimator)
 
 
 def rloo(
@@ -132,5 +136,7 @@ def _recipe(
     divergence = chosen("kl_estimator", kl_estimator, _KL_ESTIMATORS)
     reference = kl_weight > 0
     rollout = chain(setup.with_logprobs(rollout, reference), transforms.advantage(estimator))
-    kl = [kl_penalty(kl_weight, term.weights, divergence)] * reference
-    return Recipe((setup.phase(rollout, term, *kl),), reference)
+    terms = [term, *[kl_penalty(kl_weight, term.weights, divergence)] * reference]
+    if "versions" in rollout.writes:
+        terms = [decoupled(x, _MOST_WEIGHT) for x in terms]
+    return Recipe((setup.phase(rollout, *terms),), reference)

@@ -11,7 +11,7 @@ from rljax.errors import InputError
 from rljax.models import ModelInfo
 from rljax.models.loaded import Loader
 from rljax.rewards import Reward
-from rljax.rollouts import sources, transforms, trees
+from rljax.rollouts import partial, sources, transforms, trees
 from rljax.rollouts.baselines import Baseline
 from rljax.rollouts.episodes import Rules
 from rljax.rollouts.generation import Generator, Grader
@@ -35,6 +35,7 @@ class Setup:
       load: Loads a further model by name. None while a run is only planned.
       reward_named: A further reward from its spec, checked against the data.
       env: With one, replies are episodes.
+      partial_tokens: Above 0, the tokens in a round of `partial_groups`.
     """
 
     train: Sequence[Prompt]
@@ -56,6 +57,7 @@ class Setup:
     run_search: Callable[..., Any]
     env: Rules | None
     player_type: type[Player]
+    partial_tokens: int = 0
 
     def required_reward(self) -> Reward:
         """The run's reward, for a method that cannot do without one."""
@@ -81,6 +83,23 @@ class Setup:
             self.player().rollout(*given) if self.env else sources.groups(self.generator, *given)
         )
         return chain(drawn, rewards)
+
+    def partial_groups(self) -> Rollout:
+        """`scored_groups`, for a method that can train on tokens by older weights if asked to."""
+        if not self.partial_tokens:
+            return self.scored_groups()
+        if self.env:
+            raise InputError(
+                "rollout.partial_tokens is for single replies: for episodes, use areal"
+            )
+        if self.partial_tokens >= (limit := self.generator.max_new_tokens):
+            raise InputError(
+                f"rollout.partial_tokens={self.partial_tokens} cuts no reply: "
+                f"it must be below rollout.max_new_tokens={limit}"
+            )
+        self.require_groups()
+        given = (self.train, self.prompts, self.seed, self.partial_tokens)
+        return chain(partial.groups(self.generator, *given), self.rewards())
 
     def player(self) -> Player:
         """For a method that needs an environment."""

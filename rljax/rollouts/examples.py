@@ -13,6 +13,7 @@ from rljax.models import Tokenizer
 from rljax.rollouts.generation import as_replies
 from rljax.rollouts.prompts import Prompt, fitting
 from rljax.rollouts.protocol import Context, Experience, Rollout, Shape
+from rljax.rollouts.sources import large
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,7 @@ def shape_of(examples: Sequence[Example], count: int) -> Shape:
     """Of batches of `count` of these."""
     trees = [x.tree for x in examples]
     length = max(x.length for x in examples)
-    return Shape(length, int(np.quantile(trees, 0.75)), count, widest=max(trees))
+    return Shape(length, large(trees), count, widest=max(trees))
 
 
 def given(tokenizer: Tokenizer, examples: Sequence[Example], shape: Shape, seed: int) -> Rollout:

@@ -86,7 +86,9 @@ class Player:
         replies = [x.reply for x in tracks]
         finished, acted = np.array([(x.finished, bool(x.ids)) for x in replies]).T
         batch = Batch(tokens, authors, logprobs, groups, finished, acted, {"turns": turns})
-        return Experience(batch, replies, {"sampled_tokens": sum(x.sampled for x in played)})
+        entropy = sources.entropy([sample for x in played for sample, _ in x.moves])
+        spent = sum(x.sampled for x in played)
+        return Experience(batch, replies, {"sampled_tokens": spent, **entropy})
 
     def rollout(
         self,

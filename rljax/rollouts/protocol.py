@@ -88,6 +88,7 @@ class Shape(NamedTuple):
       groups: Prompts per batch. Group ids run from 0 to `groups - 1`.
       temperature: Of the distribution that is trained.
       widest: Tokens in the largest prompt with all its replies.
+      reply: Tokens in the longest reply, where replies have a limit.
     """
 
     length: int
@@ -95,6 +96,7 @@ class Shape(NamedTuple):
     groups: int
     temperature: float = 1.0
     widest: int = 0
+    reply: int = 1
 
 
 class Ahead(NamedTuple):

@@ -72,8 +72,8 @@ def shape_of(generator: Generator, prompts: Sequence[Prompt], count: int) -> Sha
         )
     lengths, new = [len(prompt.ids) for prompt in prompts], generator.max_new_tokens
     replies, longest = generator.samples * new, max(lengths)
-    tree = _large(lengths) + replies
-    return Shape(longest + new, tree, count, generator.sampling.temperature, longest + replies)
+    tree, temperature = large(lengths) + replies, generator.sampling.temperature
+    return Shape(longest + new, tree, count, temperature, longest + replies, new)
 
 
 def as_experience(
@@ -95,7 +95,7 @@ def as_experience(
     )
     spent = sum(len(x.tokens) for x in found) - sum(len(x.tokens) for x in stems)
     replies = generator.replies([prompts[i] for i in group_ids], found)
-    return Experience(batch, replies, {"sampled_tokens": spent})
+    return Experience(batch, replies, {"sampled_tokens": spent, **entropy(found)})
 
 
 def again(rollout: Rollout) -> Rollout:
@@ -165,5 +165,12 @@ def _cursor() -> np.ndarray:
     return np.zeros((), np.int64)
 
 
-def _large(lengths: Sequence[int]) -> int:
-    return int(np.quantile(lengths, 0.75))
+def large(lengths: Sequence[int]) -> int:
+    """What few exceed. One tree that is too long for its row can cost a step a whole row more."""
+    return int(np.quantile(lengths, 0.95, method="higher"))
+
+
+def entropy(found: Sequence[Sample]) -> dict[str, float]:
+    """The metric over all their tokens, since the learner leaves out replies with no gradient."""
+    every = np.concatenate([[], *(x.entropies for x in found)])
+    return {"entropy": float(every.mean())} if len(every) else {}

@@ -395,7 +395,7 @@ class Session:
         """Decodes one chunk, and returns the samples that it ended, with their last pages."""
         sampler, before = self._sampler, self._slots()
         total = len(before.limit)
-        spare = min(total, total - work.running + max(1, total // 4)) if work.waiting else total
+        spare = min(total, total - work.running + max(1, total // 8)) if work.waiting else total
         self._store, after, drawn = steps.decode(
             sampler.model,
             CHUNK,

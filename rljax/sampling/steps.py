@@ -257,7 +257,7 @@ def _attend_slots(
     positions = jnp.repeat(slots.position[slots.members], repeats, axis=1)
     span = Span(slots.prefix_table, jnp.zeros_like(slots.prefix_length), slots.prefix_length)
     start = Partial.empty(together.shape)
-    shared = attend_pages(start, together, positions, pages, span, 4, rule)
+    shared = attend_pages(start, together, positions, pages, span, 8, rule)
 
     def seated(x: jax.Array, otherwise: jax.Array) -> jax.Array:
         x = einops.rearrange(x, "k g (m r) d -> k (g m) r d", r=repeats)
@@ -265,7 +265,7 @@ def _attend_slots(
 
     state = jax.tree.map(seated, shared, Partial.empty(q.shape))
     span = Span(slots.table, slots.start, slots.start + own + 1)
-    state = attend_pages(state, q, slots.position[:, None], pages, span, 2, rule)
+    state = attend_pages(state, q, slots.position[:, None], pages, span, 4, rule)
     return einops.rearrange(state.result(), "k b r d -> b 1 (k r) d").astype(q.dtype), pages
 
 

@@ -15,7 +15,7 @@ from rljax.models import Model
 from rljax.models.decoder import Variables
 from rljax.training import packing
 from rljax.training.forward import Outputs, Wanted, score_rows
-from rljax.training.terms import Term, reduce, wanted_by
+from rljax.training.terms import Term, needed, reduce, wanted_by
 
 Metrics = dict[str, Any]
 
@@ -62,7 +62,7 @@ class Learner:
         nothing = _zeros({**frozen, **trained}, batch, wanted)
         metrics = jax.eval_shape(lambda: reduce(terms, nothing, batch, batch.mask))[1]
         start = jax.tree.map(jnp.zeros_like, (trained, metrics))
-        return self._fold(batch, wanted, together, add, start)
+        return self._fold(batch.replace(valid=needed(terms, batch)), wanted, together, add, start)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4))
     def update(
@@ -144,6 +144,7 @@ def plan_learner(
     trees: int,
     row_length: int = 0,
     remat: bool | None = None,
+    reply: int = 1,
 ) -> Learner:
     """Chooses the row length and whether to rematerialise, where they are not given.
 
@@ -151,9 +152,10 @@ def plan_learner(
       longest: Tokens in the longest sequence or undivided group, which a row must hold.
       tree: Tokens in a large prompt with all its replies. A row holds whole trees if it can.
       trees: Trees per update.
+      reply: Tokens in the longest reply.
     """
     c, on_cpu = model.config, model.platform == "cpu"
-    budget = model.working_bytes(decoding=False, otherwise=1.5e9) / model.item_bytes
+    budget = model.working_bytes(decoding=False, otherwise=2e9) / model.item_bytes
     # What a block keeps per token for its backward pass; rematerialised, only its input.
     split = 2 * (c.heads + c.kv_heads) * c.head_dim + 5 * c.mlp_width
     block = 6 * c.width + split / model.mesh.shape[sharding.TENSOR]
@@ -171,6 +173,8 @@ def plan_learner(
         remat = (row_length or min(wanted, max(efficient, 2 * longest))) > fits_plain
     if not row_length:
         length = max(longest, min(wanted, fits_remat if remat else fits_plain))
-        row_length = length + -length % model.block_size(length)
+        if length < tree:  # Room for part of a further reply would stay empty.
+            length -= (length - longest) % reply
+        row_length = length + -length % (8 if on_cpu else model.block_size(length))
     decoder = model.decoder.clone(remat=remat)
     return Learner(dataclasses.replace(model, decoder=decoder), row_length, temperature)

@@ -16,12 +16,14 @@ import optax
 
 from rljax import hosts, sharding
 from rljax.batch import Batch
-from rljax.models import mixing
+from rljax.models import costs, mixing
 from rljax.models.decoder import Variables
 from rljax.rollouts.protocol import Context, Experience
+from rljax.training import throughput
 from rljax.training.learner import Learner
 from rljax.training.memory import release_host_memory
 from rljax.training.recipe import Phase, Recipe
+from rljax.training.terms import needed
 
 logger = logging.getLogger("rljax")
 
@@ -59,6 +61,7 @@ class Loop:
     Attributes:
       frozen: The variables that the policy and its copies share and do not train.
       others: The variables of the roles that never change.
+      devices: All that the run uses, if not only the learners'.
     """
 
     recipe: Recipe
@@ -67,6 +70,7 @@ class Loop:
     others: Mapping[str, Variables]
     key: jax.Array
     steps: int
+    devices: int = 0
 
     def init(self, trained: Variables) -> State:
         """The state before the first step."""
@@ -145,6 +149,10 @@ class Loop:
             previous = experience
         release_host_memory()
         metrics["step_seconds"] = time.perf_counter() - start
+        tokens = sum(int(x.batch.reply_lengths.sum()) for x in experiences)
+        metrics |= throughput.rates(
+            metrics, tokens, self.devices or self.learners[0].model.mesh.size
+        )
         return state._replace(step=state.step + 1), metrics, experiences
 
     def _hooked(self, state: State) -> State:
@@ -167,11 +175,22 @@ class Loop:
         metrics, drawn = dict(experience.metrics), time.perf_counter()
         if previous is None or experience.replies is not previous.replies:
             metrics["rollout_seconds"] = drawn - start
+            metrics["flops"] = self._rollout_flops(experience)
         if phase.when is None or phase.when(state.step):
             state, found = self._train(state, i, own, experience.batch)
+            found["flops"] += metrics.get("flops", 0.0)
+            if "entropy" in metrics:  # The sampler's covers replies that were not computed.
+                found.pop("entropy", None)
             metrics |= found | {"update_seconds": time.perf_counter() - drawn}
         phases = [*state.phases[:i], own, *state.phases[i + 1 :]]
         return state._replace(phases=phases), metrics, experience
+
+    def _rollout_flops(self, experience: Experience) -> float:
+        """A forward pass if the batch was sampled, and one for each model that scored it."""
+        batch, scores = experience.batch, ("old_logprobs", "reference_logprobs", "values")
+        passes = ("sampled_tokens" in experience.metrics) + sum(x in batch.columns for x in scores)
+        every = np.ones(len(batch.tokens), bool)
+        return passes * sum(throughput.forward_flops(self.learners[0].model.config, batch, every))
 
     def _train(
         self, state: State, i: int, own: dict[str, Any], whole: Batch
@@ -179,12 +198,16 @@ class Loop:
         """A phase's updates. `own`, its part of the state, is changed in place."""
         phase, results = self.recipe.phases[i], collections.defaultdict(list)
         trained, own["optimizer"], frozen = self.arguments(state, i)
+        model, flops = self.learners[i].model, 0.0
         hosts.meet()
         for batch in minibatches(whole, phase):
             release_host_memory()
             trained, own["optimizer"], found = self.learners[i].update(
                 phase.terms, phase.optimizer, trained, own["optimizer"], frozen, batch
             )
+            rows = np.asarray(needed(phase.terms, batch))
+            forward = throughput.forward_flops(model.config, batch, rows)
+            flops += costs.with_backward(*forward, model.trains_all)
             found = _awaited(found, phase)
             empty, non_finite = found.pop("empty"), found.pop("non_finite")
             if empty or non_finite:
@@ -192,10 +215,11 @@ class Loop:
                 cause = "every reply is masked or unscored" if empty else "it is not finite"
                 logger.warning("step %d: an update was skipped because %s", state.step + 1, cause)
             else:
-                for name, value in found.items():
-                    results[name].append(value)
+                results["no_gradient"].append(1 - rows.sum() / batch.valid.sum())
+                for name in found if rows.any() else ("loss", "grad_norm"):
+                    results[name].append(found[name])
         metrics = {name: float(np.mean(values)) for name, values in results.items()}
-        metrics["skipped_updates"] = int(own["skipped"])
+        metrics |= {"skipped_updates": int(own["skipped"]), "flops": flops}
         if (rate := optax.tree.get(own["optimizer"], "learning_rate")) is not None:
             metrics["learning_rate"] = float(rate)
         return state.with_roles({phase.role: {**state.roles[phase.role], **trained}}), metrics

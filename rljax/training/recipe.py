@@ -90,6 +90,11 @@ class Recipe:
                 raise InputError(f"the recipe trains a head of {phase.role!r}, which has none")
 
     @property
+    def steps_ahead(self) -> int:
+        """Later batches that are sampled during an update, each with its own weights and cache."""
+        return sum(x.rollout.ahead.steps for x in self.phases if x.rollout.ahead)
+
+    @property
     def reward_head(self) -> Head | None:
         """The policy's head, if the run makes a reward model: one that is never asked for text."""
         writes = any("logprobs" in wanted_by(phase.terms) for phase in self.phases)

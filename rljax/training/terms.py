@@ -1,8 +1,10 @@
 """Loss terms: model outputs and a batch in, per-token values and weights out."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +36,8 @@ class Term:
       outputs: Which of the model's it needs.
       together: Whether a sequence's values depend on the outputs of its group. Otherwise they must
         depend on its own only, because the others may be in other micro-batches.
+      scaled_by: A column of which the losses are a multiple. Where it is 0 for a whole sequence,
+        the term does not need that sequence to be computed.
     """
 
     values: Callable[[Outputs, Batch], Values]
@@ -41,6 +45,16 @@ class Term:
     reads: tuple[str, ...] = ()
     outputs: Wanted = ("logprobs",)
     together: bool = False
+    scaled_by: str = ""
+
+
+def needed(terms: Sequence[Term], batch: Batch) -> Array:
+    """[S] the valid sequences that can have a gradient."""
+    if not all(term.scaled_by and not term.together for term in terms):
+        return batch.valid
+    scales = (batch.columns[term.scaled_by].reshape(len(batch.valid), -1) for term in terms)
+    nonzero: Any = functools.reduce(operator.or_, (x != 0 for x in scales))
+    return (nonzero & batch.mask).any(1)
 
 
 def wanted_by(terms: Sequence[Term]) -> Wanted:
@@ -51,7 +65,7 @@ def wanted_by(terms: Sequence[Term]) -> Wanted:
 def reduce(
     terms: Sequence[Term], outputs: Outputs, batch: Batch, mine: Array
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """What the tokens `mine` [S, T] add to the whole batch's loss and mean statistics."""
+    """What the tokens `mine` [S, T] add to the batch's loss, and to means over what is `needed`."""
 
     def weighted(x: Array, weights: Array) -> jax.Array:
         return jnp.where(mine, x.reshape(len(mine), -1) * weights, 0.0).sum()
@@ -62,7 +76,8 @@ def reduce(
         values = term.values(outputs, batch)
         total += weighted(values.losses, term.weights(batch.mask))
         statistics |= values.statistics
-    by_rank = {1: losses.sequence_mean(batch.mask), 2: losses.token_mean(batch.mask)}
+    computed = batch.mask & needed(terms, batch)[:, None]
+    by_rank = {1: losses.sequence_mean(computed), 2: losses.token_mean(computed)}
     means = {name: weighted(x, by_rank[x.ndim]) for name, x in statistics.items()}
     return total, {"loss": total, **means}
 
@@ -83,7 +98,9 @@ def policy_gradient(
         gap = jnp.abs(old - batch.sampling_logprobs)
         return Values(found.losses, {"clipped": found.clipped, "sampler_gap": gap})
 
-    return Term(values, reduction, reads=("advantages",))
+    # Another objective may have a loss where the advantage is 0.
+    known = objective in (losses.clipped_surrogate, losses.gspo, losses.cispo, losses.rloo)
+    return Term(values, reduction, reads=("advantages",), scaled_by="advantages" * known)
 
 
 def decoupled(term: Term, most: float) -> Term:
@@ -106,7 +123,7 @@ def score_function(reduction: Reduction, sampled: bool = True) -> Term:
         gap = jnp.abs(outputs.logprobs - batch.sampling_logprobs)
         return Values(found, {"sampler_gap": gap} if sampled else {})
 
-    return Term(values, reduction, reads=("advantages",))
+    return Term(values, reduction, reads=("advantages",), scaled_by="advantages")
 
 
 def weighted_likelihood(clip: float) -> Term:

@@ -20,7 +20,7 @@ import optax
 from absl import app, flags, logging
 
 from rljax import losses, models, sharding
-from rljax.api import cluster, loading, topology
+from rljax.api import cluster, loading
 from rljax.batch import Batch
 from rljax.kernels import choice, paged_attention, token_logprobs, tree_attention
 from rljax.kernels.choice import Kernel
@@ -29,7 +29,7 @@ from rljax.models.config import DecoderConfig
 from rljax.models.decoder import param_shapes
 from rljax.models.model import Kernels
 from rljax.sampling import Sampler
-from rljax.training import terms
+from rljax.training import terms, throughput
 from rljax.training.learner import plan_learner
 from scripts.benchmarks import kernel_memory, shapes
 
@@ -48,7 +48,7 @@ def seconds(function: Callable[[], Any], repeats: int = 5) -> float:
 
 def share(flops: float, elapsed: float, devices: int = 1) -> str:
     """The rate, and its share of the bfloat16 peak where that is known."""
-    peak, rate = topology.peak_flops(jax.devices()[0]), flops / elapsed / devices
+    peak, rate = throughput.listed_peak(jax.devices()[0]), flops / elapsed / devices
     return f"{rate / 1e12:.3g} TFLOP/s a device" + (f", {rate / peak:.0%} of peak" if peak else "")
 
 
@@ -143,9 +143,10 @@ def time_tree_attention(model: models.Model, prompt: int, new: int) -> None:
     flops = 3 * costs.forward_flops(c, prompt, 8, new)[1] / len(c.layers)
     for name in dict.fromkeys(("xla", model.kernels.attention)):
         using = dataclasses.replace(model, kernels=Kernels(attention=name))
+        rule = using.rule(None)
         blocks = tree_attention.plan(*jnp.asarray([pos, end]), None, using.block_size(length))
 
-        def total(*x: jax.Array, blocks: Any = blocks, rule: Any = using.rule(None)) -> jax.Array:
+        def total(*x: jax.Array, blocks: Any = blocks, rule: Any = rule) -> jax.Array:
             return tree_attention.tree_attention(*x, blocks, rule).sum()
 
         step = jax.jit(jax.grad(total, (0, 1, 2)))

@@ -49,7 +49,7 @@ def events(files):
             if event.HasField("session_log"):
                 shown = [x for x in shown if x[0] < event.step]
             shown += [(event.step, x.tag, x.simple_value) for x in event.summary.value]
-    return [x for x in shown if not x[1].endswith("seconds")]
+    return [x for x in shown if not support.is_timed(x[1])]
 
 
 def state(step):
@@ -83,7 +83,7 @@ def test_a_run_broken_off_in_a_bucket_goes_on_as_a_local_one(
 
     for name in ("metrics", "samples", "eval_samples"):
         found, wanted = (
-            [{k: v for k, v in line.items() if not k.endswith("seconds")} for line in log]
+            [{k: v for k, v in line.items() if not support.is_timed(k)} for line in log]
             for log in (lines(bucket, f"a b/run/{name}"), support.lines(local / f"{name}.jsonl"))
         )
         assert found == wanted

@@ -89,7 +89,7 @@ def test_two_hosts_match_one_score_each_sample_once_and_write_one_log(mesh, sett
     assert len({x["tokens"] for x in lines(one / "samples.jsonl")}) > 2
     assert max(x["sampling_rounds"] for x in support.training_lines(one)) > 1
     for a, b in zip(*(lines(x / "metrics.jsonl") for x in (two, one)), strict=True):
-        same = [name for name in b if not name.endswith("seconds")]
+        same = [name for name in b if not support.is_timed(name)]
         support.assert_close([a[name] for name in same], [b[name] for name in same], 1e-4)
     support.assert_close(support.first_moments(two, 2), support.first_moments(one, 2), 1e-5)
     alone, *shares = ((tmp_path / f"scored_{x}").read_text().splitlines() for x in ("alone", 0, 1))

@@ -33,7 +33,7 @@ from tests.support import config, lines, training_lines
 
 def without_times(workdir):
     found = lines(workdir / "metrics.jsonl")
-    return [{k: v for k, v in line.items() if not k.endswith("seconds")} for line in found]
+    return [{k: v for k, v in line.items() if not support.is_timed(k)} for line in found]
 
 
 @pytest.fixture(scope="module")

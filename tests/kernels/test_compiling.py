@@ -8,6 +8,7 @@ import pytest
 from rljax import sharding
 from rljax.api import topology
 from rljax.kernels import paged_attention, token_logprobs
+from rljax.kernels import tree_attention as trees
 from rljax.kernels.choice import Kernel, has_triton
 from rljax.kernels.softmax import Partial
 from rljax.kernels.tree_attention import Rule, block_size, plan, tree_attention
@@ -28,18 +29,31 @@ def logprob_gradients(name, **options):
     return jax.jit(jax.grad(total, (0, 1)))
 
 
+def cuda_calls(name, function, *inputs):
+    card = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+        lines = function.trace(*inputs).lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    return sum("custom_call" in line and name in line for line in lines)
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize(("name", "call"), [("mosaic_gpu", "mosaic_gpu"), ("triton", "triton")])
 def test_the_gpu_kernels_lower_for_cuda(name, call, dtype):
     if name == "triton" and not has_triton():
         pytest.skip("this jax has no Triton back end")
-    card = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
     shapes = [((1000, 896), dtype), ((151_936, 896), dtype), ((1000,), np.int32)]
     step = logprob_gradients(name, soft_cap=30.0 if dtype == jnp.float32 else None)
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
-        traced = step.trace(*(jax.ShapeDtypeStruct(*x) for x in shapes))
-        lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
-    assert sum("custom_call" in line and call in line for line in lines) == 2
+    assert cuda_calls(call, step, *(jax.ShapeDtypeStruct(*x) for x in shapes)) == 2
+
+
+@pytest.mark.parametrize(("module", "calls"), [(trees, 3), (paged_attention, 2)])
+@pytest.mark.parametrize(
+    "sizes", [(2, 128, None), pytest.param((7, 64, 30.0), marks=pytest.mark.slow)]
+)
+def test_hoppers_attention_lowers_for_cuda(module, calls, sizes):
+    kernel, (repeats, depth, cap) = Kernel("mosaic_gpu", "gpu"), sizes
+    probe = jax.jit(lambda: module.probe(kernel, repeats, depth, jnp.bfloat16, cap))
+    assert cuda_calls("mosaic_gpu", probe) == calls
 
 
 @pytest.mark.tpu

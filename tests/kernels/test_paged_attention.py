@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -8,33 +9,37 @@ from rljax.kernels.softmax import Partial
 from rljax.kernels.tree_attention import Rule
 from tests.support import assert_close, interpreting
 
-SIZE, DEPTH = 4, 6
+# Tokens in a page, head size, lanes, type and tolerance.
+SMALL, HOPPER = (4, 6, 8, np.float32, 1e-5), (64, 64, 64, jnp.bfloat16, 2e-2)
 
 
-@pytest.mark.parametrize("name", ["xla", "pallas_tpu"])
+@pytest.mark.parametrize("name", ["xla", "pallas_tpu", "mosaic_gpu"])
 @pytest.mark.parametrize(("places", "window", "cap"), [(1, None, None), (3, 9, 2.0)])
 def test_it_equals_dense_float64_and_reads_only_the_filled_pages_in_the_window(
     name, places, window, cap, monkeypatch
 ):
     monkeypatch.setattr(paged_tpu, "_MOST_ENTRIES", 24 if window else 48)
     random = np.random.default_rng(0)
-    start, stop = np.array([0, 8, 0, 4]), np.array([3, 13, 37, 24])
+    size, depth, lanes, dtype, tolerance = HOPPER if name == "mosaic_gpu" else SMALL
+    start, stop = np.array([[0, 8, 0, 4], [3, 13, 37, 24]]) * size // 4
+    window = window and window * size // 4
     table = random.permutation(48).reshape(4, 12)
     # In decoding, all of a reader's queries have the one position.
     positions = stop[:, None] - 1 - np.arange(places)
-    q = random.normal(size=(2, 4, 3, DEPTH)).astype("f")
+    q = random.normal(0, 2 * depth**-0.5, (2, 4, 3, depth)).astype(dtype)
     # The pool has spare lanes, as on a TPU. Every page that no query needs is poisoned.
-    pools, expected = np.full((2, 2, 48, SIZE, 8), np.nan, "f"), []
+    pools, expected = np.full((2, 2, 48, size, lanes), np.nan, dtype), []
     for b in range(4):
-        at = start[b] + np.arange(12 * SIZE)
-        seen = (at <= positions[b, :, None]) & (positions[b, :, None] - at < (window or 99))
-        k, v = cached = random.normal(size=(2, 2, 12 * SIZE, 8)).astype("f")
-        needed = seen.any(0).reshape(12, SIZE).any(1)
-        pools[:, :, table[b, needed]] = cached.reshape(2, 2, 12, SIZE, 8)[:, :, needed]
-        scores = np.einsum("kqd,knd->kqn", q[:, b].astype(float), k[..., :DEPTH])
+        at = start[b] + np.arange(12 * size)
+        seen = (at <= positions[b, :, None]) & (positions[b, :, None] - at < (window or 999))
+        cached = random.normal(size=(2, 2, 12 * size, lanes)).astype(dtype)
+        needed = seen.any(0).reshape(12, size).any(1)
+        pools[:, :, table[b, needed]] = cached.reshape(2, 2, 12, size, lanes)[:, :, needed]
+        k, v = cached.astype(float)
+        scores = np.einsum("kqd,knd->kqn", q[:, b].astype(float), k[..., :depth])
         weights = np.exp(cap * np.tanh(scores / cap) if cap else scores) * seen
-        expected.append(weights / weights.sum(-1, keepdims=True) @ v[..., :DEPTH])
+        expected.append(weights / weights.sum(-1, keepdims=True) @ v[..., :depth])
     rule, span = Rule(window, cap, Kernel(name, interpret=True)), Span(table, start, stop)
     with interpreting(name):
         found = attend_pages(Partial.empty(q.shape), q, positions, Pages(*pools), span, 2, rule)
-        assert_close(found.result(), np.stack(expected, 1))
+        assert_close(found.result(), np.stack(expected, 1), tolerance)

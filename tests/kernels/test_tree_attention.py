@@ -23,16 +23,19 @@ def forest(length, seed, left):
     return pos, end, ancestors
 
 
-@pytest.mark.parametrize("name", ["xla", "pallas_tpu"])
+CASES = [
+    (1, 0, None, None, np.float32),
+    (127, 0, 4, None, np.float32),
+    (129, 5, None, 2.0, np.float32),
+    (192, 40, 20, 5.0, np.float32),
+    (129, 0, None, None, jnp.bfloat16),
+]
+
+
 @pytest.mark.parametrize(
-    ("length", "left", "window", "cap", "dtype"),
-    [
-        (1, 0, None, None, np.float32),
-        (127, 0, 4, None, np.float32),
-        (129, 5, None, 2.0, np.float32),
-        (192, 40, 20, 5.0, np.float32),
-        (129, 0, None, None, jnp.bfloat16),
-    ],
+    ("name", "length", "left", "window", "cap", "dtype"),
+    [(name, *x) for name in ("xla", "pallas_tpu") for x in CASES]
+    + [("mosaic_gpu", 200, 70, 9, 5.0, jnp.bfloat16), ("mosaic_gpu", *CASES[-1])],
 )
 def test_outputs_and_gradients_equal_dense_float64_attention_over_ancestors(
     name, length, left, window, cap, dtype
@@ -40,7 +43,11 @@ def test_outputs_and_gradients_equal_dense_float64_attention_over_ancestors(
     pos, end, seen = forest(length, length, left)
     seen &= pos[:, None] - pos < (window or length)
     random = np.random.default_rng(0)
-    arrays = [np.asarray(random.normal(size=(length, n, 8)), dtype) for n in (6, 2, 2, 6)]
+    size, depth = (64, 64) if name == "mosaic_gpu" else (32, 8)
+    deviation = (8 / depth) ** 0.25
+    arrays = [
+        np.asarray(random.normal(0, deviation, (length, n, depth)), dtype) for n in (6, 2, 2, 6)
+    ]
 
     def dense(q, k, v):
         scores = jnp.einsum("ihd,jhd->hij", q, k.repeat(3, 1))
@@ -49,7 +56,7 @@ def test_outputs_and_gradients_equal_dense_float64_attention_over_ancestors(
 
     def blockwise(q, k, v):
         rule = Rule(window, cap, Kernel(name, interpret=True))
-        return tree_attention(q, k, v, plan(pos, end, window, 32), rule)
+        return tree_attention(q, k, v, plan(pos, end, window, size), rule)
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(function, q, k, v, d_out):

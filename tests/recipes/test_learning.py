@@ -130,7 +130,7 @@ CASES = [
     )
     for name, more in [*((name, {}) for name in RECIPES), *VARIANTS]
 ]
-TIMES = ("step_seconds", "rollout_seconds", "update_seconds")
+TIMES = ("step_seconds", "rollout_seconds", "update_seconds", "tokens_per_second", "peak_share")
 
 
 def logged(workdir):

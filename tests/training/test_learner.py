@@ -8,6 +8,7 @@ import pytest
 
 from rljax import losses, models, sharding
 from rljax.errors import InputError
+from rljax.losses.policy import Surrogate
 from rljax.training import terms
 from rljax.training.forward import Outputs
 from rljax.training.learner import Learner, plan_learner
@@ -117,6 +118,42 @@ def test_an_update_without_tokens_or_with_nan_changes_neither_weights_nor_moment
     assert metrics[fault]
     assert_equal(state, before)
     assert fault == "non_finite" or np.isfinite(jax.tree.leaves(metrics)).all()
+
+
+@pytest.mark.parametrize(
+    ("chosen", "skips"),
+    [
+        (TERMS[:3], True),
+        (TERMS[:4], False),
+        (
+            (terms.policy_gradient(lambda x, *_: Surrogate(x**2, x > 0), losses.token_mean, 0, 0),),
+            False,
+        ),
+    ],
+)
+def test_replies_of_no_advantage_are_computed_only_if_a_term_needs_them(chosen, skips):
+    model, variables = support.model("mistral")
+    batch, idle = batch_for("mistral", 0), np.arange(12) % 3 == 0
+    batch = batch.with_columns(advantages=batch.columns["advantages"] * ~idle)
+    # Only the idle replies have this token, which spoils whatever reads it.
+    batch = batch.replace(tokens=np.where(batch.mask & idle[:, None], 100, batch.tokens))
+
+    def loss(x):
+        outputs = Outputs(*support.plain_outputs(model, x, batch.tokens, TEMPERATURE))
+        return sum((t.values(outputs, batch).losses * t.weights(batch.mask)).sum() for t in chosen)
+
+    expected = jax.jit(jax.value_and_grad(loss))(variables)
+    run = jax.jit(lambda x: Learner(model, 48, TEMPERATURE).gradients(chosen, x, {}, batch))
+    grads, metrics = run(variables)
+    assert_close((metrics["loss"], grads), expected, 2e-4)
+    variables["params"]["embedding"][100] = np.nan
+    assert np.isfinite(run(variables)[1]["loss"]) == skips
+
+
+def test_a_row_that_cannot_hold_its_tree_holds_whole_replies():
+    model = dataclasses.replace(support.model()[0], memory=22_000_000)
+    free, whole = (plan_learner(model, 1.0, 1104, 8104, 1, 0, False, x) for x in (1, 1000))
+    assert 2104 < free.row_length < 3104 and whole.row_length == 2104
 
 
 def test_rows_hold_a_whole_tree_until_memory_runs_out():

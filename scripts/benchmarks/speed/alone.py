@@ -54,9 +54,7 @@ def ragged(job: Job) -> None:
         sampler.start(variables).generate(paths[:SLOTS], keys[:SLOTS], 2)
         refilled, static = run(len(paths)), run(SLOTS)
     for name, (seconds, filled) in {"refilled": refilled, "static": static}.items():
-        print(
-            f"  {name:9}{seconds:8.2f} s  {seconds / refilled[0]:.2f} x  {filled:.0%} of slots filled"
-        )
+        print(f"  {name:9}{seconds:8.2f} s  {seconds / refilled[0]:.2f} x  {filled:.0%} filled")
 
 
 def first_step(folder: pathlib.Path, cache: pathlib.Path, overrides: Sequence[str]) -> float:
