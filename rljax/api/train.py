@@ -23,7 +23,7 @@ from rljax.models.decoder import param_shapes
 from rljax.models.heads import Head
 from rljax.rollouts.playing import Player
 from rljax.rollouts.protocol import Experience
-from rljax.training import checkpoints
+from rljax.training import checkpoints, memory
 from rljax.training.logs import EVAL_SAMPLES, METRICS, SAMPLES, Logs
 from rljax.training.loop import Loop, State
 
@@ -62,6 +62,7 @@ def train(
             stack.enter_context(folder.locked())
             folder.check(as_json(plan.config), plan.digests)
             loading.use_compilation_cache()
+            memory.release_after_compiling()
             loop, state = start(plan, folder)
         logs = Logs(folder.path, first_step=state.step + 1 if state.step else 0)
         stack.callback(logs.close)

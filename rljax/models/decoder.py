@@ -25,6 +25,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from rljax.kernels.softmax import cap, precision, product
+from rljax.models import remat
 from rljax.models.config import DecoderConfig, Rope
 from rljax.sharding import DECODING, constrain
 
@@ -137,6 +138,7 @@ class Decoder(nn.Module):
       lora_scale: LoRA's alpha / rank.
       remat: Recompute each block in the backward pass instead of keeping its activations.
       mesh: Where activations are placed. None leaves that to the compiler.
+      platform: What it is compiled for, where that is known.
     """
 
     config: DecoderConfig
@@ -144,6 +146,7 @@ class Decoder(nn.Module):
     lora_scale: float = 1.0
     remat: bool = False
     mesh: Mesh | None = None
+    platform: str = ""
 
     @nn.compact
     def __call__(
@@ -169,10 +172,17 @@ class Decoder(nn.Module):
         ropes = dict.fromkeys(layer.rope for layer in c.layers)
         turns = {rope: _turn(rope, positions) if rope else None for rope in ropes}
         block = nn.remat(Block) if self.remat else Block
+        by_hand = self.remat and remat.is_hoisted(self.platform) and not caches
         updated = []
         for i, layer in enumerate(c.layers):
-            apply = block(c, layer.window, self.lora_scale, attend, self.mesh, name=f"layer_{i}")
-            x, cache = apply(x, turns[layer.rope], caches[i] if caches else None)
+            name, turn = f"layer_{i}", turns[layer.rope]
+            given: Any = (c, layer.window, self.lora_scale, attend, self.mesh)
+            if by_hand:
+                own = {kind: tree[name] for kind, tree in self.variables.items() if name in tree}
+                apply = functools.partial(_block_output, Block(*given, parent=None), turn)
+                x, cache = remat.recomputed(apply, own, x), None
+            else:
+                x, cache = block(*given, name=name)(x, turn, caches[i] if caches else None)
             updated.append(cache)
         return Norm(c, name="final_norm")(x), updated
 
@@ -215,6 +225,10 @@ def hidden_states(
     """`Decoder.__call__` as a pure function."""
     result: Any = decoder.apply(variables, tokens, positions, attend, caches)
     return result
+
+
+def _block_output(block: Block, turn: jax.Array | None, variables: Variables, x: jax.Array) -> Any:
+    return block.apply(variables, x, turn, None)[0]
 
 
 def _param(module: nn.Module, name: str, init: Callable[..., jax.Array], *shape: int) -> jax.Array:

@@ -141,7 +141,8 @@ class Model:
         def repeated(q: jax.Array, k: jax.Array, v: jax.Array, *rest: Any) -> Any:
             return attend(q, jnp.repeat(k, copies, 2), jnp.repeat(v, copies, 2), *rest)
 
-        decoder = self.decoder.clone(mesh=self.mesh if self.mesh.size > 1 else None)
+        mesh = self.mesh if self.mesh.size > 1 else None
+        decoder = self.decoder.clone(mesh=mesh, platform=self.platform)
         wrapped: Any = repeated if copies > 1 else attend
         return hidden_states(decoder, variables, tokens, positions, wrapped, caches)
 

@@ -1,6 +1,7 @@
 """Gives freed host memory back to the system."""
 
 import ctypes
+import functools
 import gc
 from pathlib import Path
 
@@ -15,6 +16,17 @@ def release_host_memory() -> None:
     """glibc keeps what the compiler, the sampler and Orbax free: on a CPU, a third of the peak."""
     if _TRIM is not None:
         _TRIM(0)
+
+
+@functools.cache
+def release_after_compiling() -> None:
+    """From now on. A program's first run would otherwise add its memory to the compiler's."""
+
+    def listen(event: str, seconds: float, **_: object) -> None:
+        if event == "/jax/core/compile/backend_compile_duration" and seconds > 1:
+            release_host_memory()
+
+    jax.monitoring.register_event_duration_secs_listener(listen)  # type: ignore[arg-type]
 
 
 def release_programs_if_crowded() -> None:

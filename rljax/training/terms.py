@@ -50,7 +50,7 @@ class Term:
 
 def needed(terms: Sequence[Term], batch: Batch) -> Array:
     """[S] the valid sequences that can have a gradient."""
-    if not all(term.scaled_by and not term.together for term in terms):
+    if not terms or not all(term.scaled_by and not term.together for term in terms):
         return batch.valid
     scales = (batch.columns[term.scaled_by].reshape(len(batch.valid), -1) for term in terms)
     nonzero: Any = functools.reduce(operator.or_, (x != 0 for x in scales))

@@ -9,10 +9,11 @@ import pytest
 from rljax import losses, models, sharding
 from rljax.errors import InputError
 from rljax.losses.policy import Surrogate
+from rljax.models.decoder import Decoder, param_shapes
 from rljax.training import terms
 from rljax.training.forward import Outputs
 from rljax.training.learner import Learner, plan_learner
-from tests import support
+from tests import support, tiny
 from tests.support import assert_close, assert_equal
 
 TEMPERATURE = 0.7
@@ -148,6 +149,18 @@ def test_replies_of_no_advantage_are_computed_only_if_a_term_needs_them(chosen, 
     assert_close((metrics["loss"], grads), expected, 2e-4)
     variables["params"]["embedding"][100] = np.nan
     assert np.isfinite(run(variables)[1]["loss"]) == skips
+
+
+def test_rematerialising_saves_most_of_the_memory(tmp_path):
+    info = models.load_info(tiny.write_model(tmp_path, "gpt2", layers=6))
+    shapes, batch = {"params": param_shapes(info.config)}, support.random_trees(0)
+
+    def temporary(remat):
+        model = models.Model(Decoder(info.config, remat=remat), sharding.make_mesh(1), 100)
+        step = jax.jit(lambda x: Learner(model, 2048).gradients(TERMS[:1], x, {}, batch))
+        return step.lower(shapes).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary(True) < 0.6 * temporary(False)
 
 
 def test_a_row_that_cannot_hold_its_tree_holds_whole_replies():

@@ -76,7 +76,7 @@ class Clock:
             }
         )
         if len(self._steps) == self._left:
-            best = min(self._steps[1:], key=lambda x: x["step"])
+            best = min(self._steps, key=lambda x: x["step"])
             peak = self._device_peak() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
             found = best | {"compiling": self._steps[0]["step"] - best["step"], "peak": peak}
             pathlib.Path(sys.argv[2]).write_text(json.dumps(found))
