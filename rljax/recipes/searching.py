@@ -255,7 +255,7 @@ def astro(setup: Setup, backtracks: int = 2, min_reward: float = 1.0, **options:
             ends = traces.choose_ends(tree, rewards, tokenizer, min_reward, backtracks, random)
             ids = traces.trace(tree, ends, phrases, random.rand() < 0.5) if ends else []
             finished = bool(ends and tree.finished[ends[-1]])
-            found.append(Sample(ids, np.zeros(len(ids)), np.zeros(len(ids)), finished))
+            found.append(Sample(ids, np.zeros(len(ids)), np.zeros(0), finished))
         written = sources.as_experience(generator, prompts, found, length)
         return written.changed(
             written.batch, grown.metrics | {"kept": float(written.batch.mask.any(1).mean())}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
@@ -25,6 +26,7 @@ def attend(
 ) -> Partial:
     """Attention of q [K, B, Q, d] over entries `first` to `last` [B] of each reader's table."""
     (heads, readers, asked, depth), pooled = q.shape, pages.keys.shape[1]
+    chex.assert_shape(pages.keys, (heads, pooled, ROWS, depth))
     # A product takes ROWS queries. Where there are fewer, the rest are neither read nor written.
     rows = min(asked + -asked % 8, ROWS)
     q = jnp.pad(q, ((0, 0), (0, 0), (0, -asked % rows), (0, 0)))

@@ -32,7 +32,7 @@ SIZES = {
     "dpo": (4, 512, 2, 64),
     "ragged": (16, 0, 8, 256),
 }
-WORKLOADS = (*SIZES, "start", "growth")
+WORKLOADS = (*SIZES, "start", "growth", "parts")
 PACKAGES = {"trl": ["trl==1.20.*", "torch==2.13.0"], "tunix": ["google-tunix==0.1.7"]}
 
 
@@ -63,11 +63,13 @@ class Bench:
         return needed / self.rate
 
     def sides(self, name: str) -> dict[str, dict[str, Any]]:
-        """Each side's fastest settings, and for the short workload its lean ones too."""
+        """Each side's settings for speed, and for the short workload its lean ones too."""
         rows = (1 if name == "dpo" else 8) if self.on_cpu else 32
         found = {"rljax": {}, "trl": {"micro_batch": rows, "checkpointing": False}}
         if name != "dpo":
-            found["tunix"] = {"micro_batch": max(rows // 8, 1)}
+            # Without remat, one prompt's long replies take more than 24 GB.
+            remat = self.on_cpu and name == "long_replies"
+            found["tunix"] = {"micro_batch": max(rows // 8, 1), "remat": remat}
         if name == "short":
             found["rljax lean"] = {"learner.remat": "always"}
             found["trl lean"] = {"micro_batch": rows, "checkpointing": True}
@@ -81,7 +83,7 @@ class Bench:
             done = subprocess.run(
                 [python, "-m", f"{HERE}.{module}", str(given), str(result)],
                 env=os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{own}/cache"},
-                stdout=None if module == "alone" else subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL if module.startswith("with_") else None,
                 stderr=subprocess.PIPE,
                 text=True,
             )
@@ -182,6 +184,10 @@ def main(_: list[str]) -> int:
                 start(bench)
             elif workload == "growth":
                 ran &= growth(bench)
+            elif workload == "parts":
+                for part in ("short", "long_prompts", "long_replies"):
+                    print(f"  {part:13}", end="", flush=True)
+                    ran &= bench.run("parts", bench.job(*SIZES[part])) is not None
             elif workload == "ragged":
                 ran &= bench.run("alone", bench.job(*SIZES[workload])) is not None
             else:
@@ -196,6 +202,6 @@ if __name__ == "__main__":
     flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "Of the products.")
     flags.DEFINE_list("workloads", [x for x in WORKLOADS if x != "large"], "Also: large.")
     flags.DEFINE_list("sides", ["rljax", "trl", "tunix", "rljax lean", "trl lean"], "Who runs.")
-    flags.DEFINE_integer("steps", 2, "After the first. The fastest counts.", lower_bound=1)
+    flags.DEFINE_integer("steps", 1, "After the first. The fastest counts.", lower_bound=1)
     flags.DEFINE_bool("peers_here", False, "Take the peers from this environment.")
     app.run(main)
