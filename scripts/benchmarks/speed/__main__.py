@@ -67,9 +67,7 @@ class Bench:
         rows = (1 if name == "dpo" else 8) if self.on_cpu else 32
         found = {"rljax": {}, "trl": {"micro_batch": rows, "checkpointing": False}}
         if name != "dpo":
-            # Without remat, one prompt's long replies take more than 24 GB.
-            remat = self.on_cpu and name == "long_replies"
-            found["tunix"] = {"micro_batch": max(rows // 8, 1), "remat": remat}
+            found["tunix"] = {"micro_batch": max(rows // 8, 1)}
         if name == "short":
             found["rljax lean"] = {"learner.remat": "always"}
             found["trl lean"] = {"micro_batch": rows, "checkpointing": True}

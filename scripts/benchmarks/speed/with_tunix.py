@@ -1,4 +1,4 @@
-"""A GRPO job by Tunix, for a Llama. Its settings: prompts in a micro-batch, and remat.
+"""A GRPO job by Tunix, for a Llama. Its setting is the prompts in a micro-batch.
 
 Tunix's Llama ignores `rope_theta`, which changes its text and not its work. It computes in the
 precision of its weights, so in bfloat16 it keeps no float32 copy, as the other sides do.
@@ -36,7 +36,6 @@ def load(job: Job, mesh: jax.sharding.Mesh) -> Any:
         rope_theta=c.get("rope_theta", 10_000),
         norm_eps=c.get("rms_norm_eps", 1e-6),
         weight_tying=c["tie_word_embeddings"],
-        remat_config=llama.RematConfig["DECODER" if job.settings["remat"] else "NONE"],
     )
     return params.create_model_from_safe_tensors(job.model, shape, mesh, jnp.dtype(job.dtype))
 
