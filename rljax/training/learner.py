@@ -173,7 +173,7 @@ def plan_learner(
         remat = (row_length or min(wanted, max(efficient, 2 * longest))) > fits_plain
     if not row_length:
         length = max(longest, min(wanted, fits_remat if remat else fits_plain))
-        if length < tree:  # Room for part of a further reply would stay empty.
+        if on_cpu and length < tree:  # Room for part of a further reply would stay empty.
             length -= (length - longest) % reply
         row_length = length + -length % (8 if on_cpu else model.block_size(length))
     decoder = model.decoder.clone(remat=remat)
