@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rljax.batch import Author, Batch
+from rljax.kernels.softmax import precision
 from rljax.models import costs
 from rljax.models.config import DecoderConfig
 
@@ -37,16 +38,12 @@ def listed_peak(device: Any) -> float | None:
 def measured_peak(device: Any, size: int, dtype: Any, tries: int = 4) -> float:
     """The best FLOP/s of products of two matrices [size, size]."""
     x = jax.device_put(np.random.default_rng(0).random((size, size), "f").astype(dtype), device)
-    multiply, times = jax.jit(functools.partial(jnp.matmul, precision=_precision(dtype))), []
+    multiply, times = jax.jit(functools.partial(jnp.matmul, precision=precision(x))), []
     for _ in range(tries):
         start = time.perf_counter()
         multiply(x, x).block_until_ready()
         times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times)
-
-
-def _precision(dtype: Any) -> str | None:
-    return "highest" if jnp.dtype(dtype) == jnp.float32 else None
 
 
 def peak(devices: int) -> float:

@@ -131,26 +131,32 @@ def time_logprobs(dtype: Any, tokens: int, width: int, words: int) -> None:
         print(f"  {name:12}{elapsed * 1e3:9.2f} ms  {ratios}; {share(flops, elapsed)}", flush=True)
 
 
-def time_tree_attention(model: models.Model, prompt: int, new: int) -> None:
-    """Forward and backward for one layer, over a prompt with eight replies."""
-    c, length = model.config, prompt + 8 * new
-    pos = np.concatenate([np.arange(prompt), np.tile(prompt + np.arange(new), 8)])
-    end = np.concatenate([np.full(prompt, length), np.repeat(prompt + new * np.arange(1, 9), new)])
+def attention_seconds(model: models.Model, prompt: int, replies: int, new: int) -> float:
+    """Forward and backward for one layer, over a prompt and its replies."""
+    c, length = model.config, prompt + replies * new
+    pos = np.append(np.arange(prompt), np.tile(prompt + np.arange(new), replies))
+    ends = prompt + new * np.arange(1, replies + 1)
+    end = np.append(np.full(prompt, length), np.repeat(ends, new))
+    blocks = tree_attention.plan(jnp.asarray(pos), jnp.asarray(end), None, model.block_size(length))
+    # Small, as scaled queries are.
     inputs = [
-        jax.random.normal(jax.random.key(i), (length, heads, c.head_dim), model.decoder.dtype)
+        jax.random.normal(jax.random.key(i), (length, heads, c.head_dim), model.decoder.dtype) / 4
         for i, heads in enumerate((c.heads, model.kv_heads, model.kv_heads))
     ]
-    flops = 3 * costs.forward_flops(c, prompt, 8, new)[1] / len(c.layers)
+
+    def total(*x: Any) -> jax.Array:
+        return tree_attention.tree_attention(*x, model.rule(None)).sum()
+
+    step = jax.jit(jax.grad(total, (0, 1, 2)))
+    return seconds(lambda: step(*inputs, blocks))
+
+
+def time_tree_attention(model: models.Model, prompt: int, new: int) -> None:
+    """By XLA and by the model's kernel, with eight replies."""
+    flops = 3 * costs.forward_flops(model.config, prompt, 8, new)[1] / len(model.config.layers)
     for name in dict.fromkeys(("xla", model.kernels.attention)):
         using = dataclasses.replace(model, kernels=Kernels(attention=name))
-        rule = using.rule(None)
-        blocks = tree_attention.plan(*jnp.asarray([pos, end]), None, using.block_size(length))
-
-        def total(*x: jax.Array, blocks: Any = blocks, rule: Any = rule) -> jax.Array:
-            return tree_attention.tree_attention(*x, blocks, rule).sum()
-
-        step = jax.jit(jax.grad(total, (0, 1, 2)))
-        elapsed = seconds(lambda step=step: step(*inputs))
+        elapsed = attention_seconds(using, prompt, 8, new)
         print(f"  {name:12}{elapsed * 1e3:9.2f} ms  {share(flops, elapsed)}", flush=True)
 
 

@@ -26,7 +26,7 @@ def test_it_equals_dense_float64_and_reads_only_the_filled_pages_in_the_window(
     table = random.permutation(48).reshape(4, 12)
     # In decoding, all of a reader's queries have the one position.
     positions = stop[:, None] - 1 - np.arange(places)
-    q = random.normal(0, 2 * depth**-0.5, (2, 4, 3, depth)).astype(dtype)
+    q = random.normal(0, (6 / depth) ** 0.5, (2, 4, 3, depth)).astype(dtype)
     # The pool has spare lanes, as on a TPU. Every page that no query needs is poisoned.
     pools, expected = np.full((2, 2, 48, size, lanes), np.nan, dtype), []
     for b in range(4):

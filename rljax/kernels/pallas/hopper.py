@@ -90,8 +90,8 @@ def counting(first: Any, axis: int) -> jax.Array:
 
 def no_keys(depth: int) -> tuple[jax.Array, ...]:
     """The peak and total [ROWS] and the values [ROWS, depth] of `softmax.Partial.empty`."""
-    fills = {"peak": (MASKED, ()), "total": (0.0, ()), "values": (0.0, (depth,))}
-    return tuple(jnp.full((ROWS, *rest), x, jnp.float32) for x, rest in fills.values())
+    peak, total = (jnp.full((ROWS,), x, jnp.float32) for x in (MASKED, 0.0))
+    return peak, total, jnp.zeros((ROWS, depth), jnp.float32)
 
 
 def with_keys(

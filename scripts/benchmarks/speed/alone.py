@@ -14,7 +14,6 @@ import numpy as np
 
 from rljax import sharding
 from rljax.api import loading
-from rljax.models.decoder import param_shapes
 from rljax.sampling import Sampler, steps
 from scripts.benchmarks.speed.job import Job
 
@@ -23,11 +22,8 @@ SLOTS = 16
 
 def ragged(job: Job) -> None:
     """Replies of 8 to `job.new` tokens, with slots refilled and in batches that wait for all."""
-    info, read = loading.open_model(job.model)
-    model = loading.make_model(
-        info.config, info.tokenizer.vocab_size, sharding.make_mesh(1), job.dtype
-    )
-    variables = {"params": read(loading.placement(param_shapes(info.config), model, True))}
+    loaded = loading.Shelf(sharding.make_mesh(1), job.dtype)(job.model)
+    model, variables = loaded.model, loaded.variables()
     paths = [[int(x[1:]) for x in text.split()] for text in job.prompts for _ in range(job.samples)]
     spread = np.linspace(8, job.new, len(paths)).astype(int)
     lengths, keys = (

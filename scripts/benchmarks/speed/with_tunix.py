@@ -1,7 +1,7 @@
 """A GRPO job by Tunix, for a Llama. Its setting is the prompts in a micro-batch.
 
 Tunix's Llama ignores `rope_theta`, which changes its text and not its work. It computes in the
-precision of its weights, so in bfloat16 it keeps no float32 copy, as the other sides do.
+precision of its weights, so in bfloat16 it lacks the float32 copy that the other sides keep.
 """
 
 import json
