@@ -1,6 +1,5 @@
 """Methods that compare several replies to one prompt and need no critic."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -161,8 +160,7 @@ def centred(setup: Setup, *, kl_weight: float = 0.0, entropy_bonus: float = 0.0)
 def dual_clipped(clip_low: float, clip_high: float) -> Term:
     """The term of `token_grpo`."""
     objective = functools.partial(losses.dual_clip, limit=3.0)
-    term = policy_gradient(objective, losses.token_mean, clip_low, clip_high)
-    return dataclasses.replace(term, scaled_by="advantages")
+    return policy_gradient(objective, losses.token_mean, clip_low, clip_high)
 
 
 def unclipped(setup: Setup) -> Term:

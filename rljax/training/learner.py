@@ -82,9 +82,16 @@ class Learner:
         grads, metrics = self.gradients(terms, trained, frozen, batch)
         norm = optax.tree.norm(grads)
         empty, finite = ~batch.mask.any(), jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
-        updates, new_state = optimizer.update(grads, state, trained)
-        new = (optax.apply_updates(trained, updates), new_state)
-        kept = optax.tree.where(finite & ~empty, new, (trained, state))
+
+        def stepped() -> tuple[Any, Any]:
+            updates, new_state = optimizer.update(grads, state, trained)
+            return optax.apply_updates(trained, updates), new_state
+
+        if self.model.platform == "cpu":
+            # To select, its compiler copies the optimiser's state and holds that all the while.
+            kept = jax.lax.cond(finite & ~empty, stepped, lambda: (trained, state))
+        else:
+            kept = optax.tree.where(finite & ~empty, stepped(), (trained, state))
         kept = jax.lax.with_sharding_constraint(kept, sharding.shardings(kept, self.model.mesh))
         return (
             kept[0],

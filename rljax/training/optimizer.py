@@ -46,8 +46,12 @@ def adamw(
     def decay(grads: Any, params: Any) -> Any:
         return jax.tree.map(lambda g, p: g + weight_decay * p if p.ndim > 1 else g, grads, params)
 
+    def clip(grads: Any, _: Any) -> Any:
+        # optax's own divides each array by the norm, and a CPU stores all those quotients.
+        return optax.tree.scale(jnp.minimum(1, max_grad_norm / optax.tree.norm(grads)), grads)
+
     return optax.chain(
-        optax.clip_by_global_norm(max_grad_norm) if max_grad_norm else optax.identity(),
+        optax.stateless(clip) if max_grad_norm else optax.identity(),
         optax.scale_by_adam(b1, b2),
         optax.stateless(decay) if weight_decay else optax.identity(),
         optax.GradientTransformation(start, descend),

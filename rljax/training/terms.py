@@ -106,7 +106,8 @@ def policy_gradient(
         return Values(found.losses, {"clipped": found.clipped, "sampler_gap": gap})
 
     # Another objective may have a loss where the advantage is 0.
-    known = objective in (losses.clipped_surrogate, losses.gspo, losses.cispo, losses.rloo)
+    scaled = (losses.clipped_surrogate, losses.dual_clip, losses.gspo, losses.cispo, losses.rloo)
+    known = (objective.func if isinstance(objective, functools.partial) else objective) in scaled
     return Term(values, reduction, reads=("advantages",), scaled_by="advantages" * known)
 
 

@@ -11,7 +11,7 @@ from rljax.errors import InputError
 from rljax.losses.policy import Surrogate
 from rljax.models import decoder
 from rljax.models.decoder import Decoder, param_shapes
-from rljax.training import terms
+from rljax.training import optimizer, terms
 from rljax.training.forward import Outputs
 from rljax.training.learner import Learner, plan_learner
 from tests import support, tiny
@@ -26,6 +26,7 @@ TERMS = (
     terms.kl_penalty(0.1, losses.sequence_mean),
     terms.Term(lambda outputs, batch: terms.Values(outputs.entropy, {}), losses.token_mean),
 )
+DUAL_CLIP = functools.partial(losses.dual_clip, limit=3.0)
 ADAMW = optax.adamw(1e-2, weight_decay=0.1)
 
 
@@ -126,7 +127,7 @@ def test_an_update_without_tokens_or_with_nan_changes_neither_weights_nor_moment
 @pytest.mark.parametrize(
     ("chosen", "skips"),
     [
-        (TERMS[:3], True),
+        ((*TERMS[:3], terms.policy_gradient(DUAL_CLIP, losses.token_mean, 0.2, 0.2)), True),
         (TERMS[:4], False),
         (
             (terms.policy_gradient(lambda x, *_: Surrogate(x**2, x > 0), losses.token_mean, 0, 0),),
@@ -164,6 +165,21 @@ def test_rematerialising_saves_most_of_the_memory(tmp_path):
         return step.lower(shapes).compile().memory_analysis().temp_size_in_bytes
 
     assert temporary(True) < 0.6 * temporary(False)
+
+
+@pytest.mark.heavy
+def test_an_update_holds_one_copy_of_the_gradient_and_none_of_the_moments(tmp_path):
+    info = models.load_info(tiny.write_model(tmp_path, "llama", layers=4))
+    # Weights so large that the activations hardly count.
+    config = dataclasses.replace(info.config, width=1024, mlp_width=1024)
+    model = models.Model(Decoder(config), sharding.make_mesh(1), 100)
+    options = {"b1": 0.9, "b2": 0.99, "weight_decay": 0.1, "max_grad_norm": 1.0}
+    adamw = optimizer.adamw(9, learning_rate=1, schedule="linear", warmup_updates=0, **options)
+    shapes = {"params": param_shapes(config)}
+    given = (shapes, jax.eval_shape(adamw.init, shapes), {}, support.random_trees(0))
+    step = Learner.update.lower(Learner(model, 24), TERMS[:1], adamw, *given).compile()
+    weights = 4 * sum(x.size for x in jax.tree.leaves(shapes))
+    assert weights < step.memory_analysis().temp_size_in_bytes < 1.6 * weights
 
 
 def test_a_row_that_cannot_hold_its_tree_holds_whole_replies():

@@ -26,7 +26,8 @@ def test_updates_equal_optax_adamw(schedule):
     params, random = {"w": jnp.ones((2, 2)), "b": jnp.ones(2)}, np.random.default_rng(0)
     our_state, their_state = ours.init(params), theirs.init(params)
     for count in range(8):
-        grads = {name: jnp.array(random.normal(size=x.shape)) for name, x in params.items()}
+        size = (0, 0.1, 1)[count % 3]  # No gradient, one below the limit, and one that is clipped.
+        grads = {name: jnp.array(random.normal(0, size, x.shape)) for name, x in params.items()}
         found, our_state = ours.update(grads, our_state, params)
         expected, their_state = theirs.update(grads, their_state, params)
         assert_close((found, optax.tree.get(our_state, "learning_rate")), (expected, rate(count)))
