@@ -15,6 +15,8 @@ from rljax.kernels.tree_attention import Rule
 
 # For so few, a CPU's matrix product spends longer on laying the keys out than on multiplying.
 _FEW_QUERIES = 8
+# The numbers in the keys that a CPU's loop should take at a turn. With fewer, its own cost shows.
+_TURN = 48 * 1024
 
 
 class Pages(NamedTuple):
@@ -91,7 +93,7 @@ def attend_pages(
       positions: [B, Q] of the queries, or [B, 1] if a reader's all have the same.
       stride: The pages that the XLA path takes at a time.
     """
-    size, head_dim = pages.keys.shape[2], q.shape[3]
+    size = pages.keys.shape[2]
     positions = jnp.broadcast_to(positions, q.shape[1:3])
     last = jnp.maximum(span.stop - span.start - 1, 0) // size
     first = jnp.zeros_like(last)
@@ -100,6 +102,41 @@ def attend_pages(
     if rule.kernel.name != "xla":
         q, attend = only_where_it_runs(rule.kernel, q), rule.kernel.module("paged").attend
         return state.merge(attend(q, positions, pages, span, first, last, rule))
+
+    steps = jnp.where(span.stop > span.start, (last - first) // stride + 1, 0)
+    read = functools.partial(_read, pages, stride, rule)
+    together = -(-_TURN // (len(q) * stride * size * q.shape[3]))
+    if rule.kernel.platform != "cpu" or q.shape[2] > _FEW_QUERIES or len(steps) < 2 * together:
+        return read(state, q, positions, span, first, last, steps)
+
+    # Readers in one loop all wait for its longest span, so those of like length share one.
+    order = jnp.argsort(-steps)
+    order = jnp.pad(order, (0, -len(order) % together), mode="edge").reshape(-1, together)
+
+    def some(own: jax.Array) -> Partial:
+        by_head = jax.tree.map(lambda x: x[:, own], (state, q))
+        by_reader = jax.tree.map(lambda x: x[own], (positions, span, first, last, steps))
+        return read(*by_head, *by_reader)
+
+    back = jnp.argsort(order.ravel()[: len(steps)])
+    found = jax.lax.map(some, order)
+    return Partial(*(einops.rearrange(x, "n k b q d -> k (n b) q d")[:, back] for x in found))
+
+
+def _read(
+    pages: Pages,
+    stride: int,
+    rule: Rule,
+    state: Partial,
+    q: jax.Array,
+    positions: jax.Array,
+    span: Span,
+    first: jax.Array,
+    last: jax.Array,
+    steps: jax.Array,
+) -> Partial:
+    """The XLA path: each reader takes its pages `first` to `last` [B] in `steps` [B] strides."""
+    size, head_dim = pages.keys.shape[2], q.shape[3]
 
     def step(i: jax.Array, state: Partial) -> Partial:
         page = (first + i * stride)[:, None]
@@ -116,7 +153,6 @@ def attend_pages(
             scores = product("kbqd,kbnd->kbqn", q, k)
         return state.add(cap(scores, rule.soft_cap), seen, v)
 
-    steps = jnp.where(span.stop > span.start, (last - first) // stride + 1, 0)
     return jax.lax.fori_loop(0, steps.max(), step, state)
 
 

@@ -1,13 +1,15 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from rljax.kernels import paged_attention
 from rljax.kernels.choice import Kernel
 from rljax.kernels.paged_attention import Pages, Span, attend_pages
 from rljax.kernels.pallas import paged_tpu
 from rljax.kernels.softmax import Partial
 from rljax.kernels.tree_attention import Rule
-from tests.support import assert_close, interpreting
+from tests.support import assert_close, assert_equal, interpreting
 
 # Tokens in a page, head size, lanes, type and tolerance.
 SMALL, HOPPER = (4, 6, 8, np.float32, 1e-5), (64, 64, 64, jnp.bfloat16, 2e-2)
@@ -43,3 +45,22 @@ def test_it_equals_dense_float64_and_reads_only_the_filled_pages_in_the_window(
     with interpreting(name):
         found = attend_pages(Partial.empty(q.shape), q, positions, Pages(*pools), span, 2, rule)
         assert_close(found.result(), np.stack(expected, 1), tolerance)
+
+
+def test_readers_sorted_by_length_get_their_own_results_whoever_their_neighbours_are():
+    random, (heads, size, depth) = np.random.default_rng(0), (3, 16, 64)
+    pages = Pages(*random.normal(0, 0.3, (2, heads, 40, size, depth)).astype("f"))
+    # Eleven do not divide into loops of four, and one has nothing to read.
+    stop, table = random.permutation(np.arange(11) * 30), random.integers(0, 40, (11, 19))
+    q = random.normal(size=(heads, 11, 3, depth)).astype("f")
+    assert len(stop) * heads * 4 * size * depth > 2 * paged_attention._TURN
+    before = Partial.empty(q.shape).add(q[..., :5], True, q[:, :, :1].repeat(5, 2))
+
+    def attend(stop, platform):
+        span, rule = Span(table, 0 * stop, stop), Rule(100, None, Kernel("xla", platform))
+        return attend_pages(before, q, stop[:, None] - 1, pages, span, 4, rule)
+
+    found = attend(stop, "cpu")
+    assert_close(found, attend(stop, "gpu"), 1e-5)
+    others = attend(np.where(np.arange(11) % 2, 300 - stop, stop), "cpu")
+    assert_equal(*jax.tree.map(lambda x: x[:, ::2], (found, others)))
