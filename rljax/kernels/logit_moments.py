@@ -79,7 +79,7 @@ def moments(
 
 def chunk_sizes(platform: str) -> tuple[int, int]:
     """Tokens and words. A CPU's chunk stays in its cache; an accelerator's hides each launch."""
-    return (128, 2048) if platform == "cpu" else (2048, 8192)
+    return (128, 512) if platform == "cpu" else (2048, 8192)
 
 
 def _varying_alike(tree: Any) -> Any:

@@ -32,6 +32,17 @@ def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     )
 
 
+def weights_first(weights: jax.Array, x: jax.Array) -> jax.Array:
+    """x W^T in float32, from W [out, in] and x [..., in], computed as (W x^T)^T.
+
+    A CPU's product lays its right operand out anew. For a few tokens, that should not be W.
+    """
+    # The barriers keep XLA from folding the transposes back into the product.
+    columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+    found = jax.lax.optimization_barrier(product("oi,in->on", weights, columns))
+    return found.T.reshape(*x.shape[:-1], -1)
+
+
 class Partial(NamedTuple):
     """Attention over some of the keys (Milakov and Gimelshein 2018, arXiv 1805.02867).
 

@@ -4,6 +4,7 @@ Variables are `{"params": ...}` and, with adapters, `{"lora": ...}` under the sa
 
     embedding [V, D], unembedding [V, D] (untied), positions [P, D] (learned), final_norm
     layer_N: q, k, v, out, gate, up, down           each kernel [in, out] and maybe bias [out];
+                                                    for decoding, maybe transposed [out, in];
                                                     in "lora", a [in, rank] and b [rank, out]
              attention_norm, mlp_norm, q_norm, k_norm,
              attention_post_norm, mlp_post_norm     each scale, and bias for layer norm
@@ -24,7 +25,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from rljax.kernels.softmax import cap, precision, product
+from rljax.kernels.softmax import cap, precision, product, weights_first
 from rljax.models import remat
 from rljax.models.config import DecoderConfig, Rope
 from rljax.sharding import DECODING, constrain
@@ -60,8 +61,11 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        init = nn.initializers.normal(self.init_std)
-        y = _matmul(x, _param(self, "kernel", init, x.shape[-1], self.features).astype(x.dtype))
+        if self.has_variable("params", "transposed"):
+            y = weights_first(self.get_variable("params", "transposed"), x).astype(x.dtype)
+        else:
+            init = nn.initializers.normal(self.init_std)
+            y = _matmul(x, _param(self, "kernel", init, x.shape[-1], self.features).astype(x.dtype))
         if self.has_variable("lora", "a"):
             a: jax.Array = self.get_variable("lora", "a")
             b: jax.Array = self.get_variable("lora", "b")
@@ -171,20 +175,35 @@ class Decoder(nn.Module):
             )
         ropes = dict.fromkeys(layer.rope for layer in c.layers)
         turns = {rope: _turn(rope, positions) if rope else None for rope in ropes}
-        block = nn.remat(Block) if self.remat else Block
-        by_hand = self.remat and remat.is_hoisted(self.platform) and not caches
+        blocks = {
+            window: (c, window, self.lora_scale, attend, self.mesh)
+            for window in dict.fromkeys(layer.window for layer in c.layers)
+        }
+        applied = {window: self._pure(Block(*x, parent=None)) for window, x in blocks.items()}
         updated = []
         for i, layer in enumerate(c.layers):
-            name, turn = f"layer_{i}", turns[layer.rope]
-            given: Any = (c, layer.window, self.lora_scale, attend, self.mesh)
-            if by_hand:
-                own = {kind: tree[name] for kind, tree in self.variables.items() if name in tree}
-                apply = functools.partial(_block_output, Block(*given, parent=None), turn)
-                x, cache = remat.recomputed(apply, own, x), None
+            name, inputs = f"layer_{i}", (x, turns[layer.rope], caches[i] if caches else None)
+            if self.is_initializing():
+                x, cache = Block(*blocks[layer.window], name=name)(*inputs)
             else:
-                x, cache = block(*given, name=name)(x, turn, caches[i] if caches else None)
+                own = {kind: tree[name] for kind, tree in self.variables.items() if name in tree}
+                x, cache = applied[layer.window](own, *inputs)
             updated.append(cache)
         return Norm(c, name="final_norm")(x), updated
+
+    @nn.nowrap
+    def _pure(self, block: Block) -> Callable[..., Any]:
+        """`block.apply`, jitted so that layers which are alike are traced and lowered once."""
+        apply = jax.jit(block.apply)
+
+        def by_hand(own: Variables, x: jax.Array, turn: jax.Array | None, cache: Any) -> Any:
+            if cache is not None:  # Decoding has no backward pass.
+                return apply(own, x, turn, cache)
+            return remat.recomputed(lambda *given: apply(*given, turn, None)[0], own, x), None
+
+        if not self.remat:
+            return apply
+        return jax.jit(by_hand) if remat.is_hoisted(self.platform) else jax.checkpoint(apply)
 
 
 def unembedding(variables: Variables) -> jax.Array:
@@ -225,10 +244,6 @@ def hidden_states(
     """`Decoder.__call__` as a pure function."""
     result: Any = decoder.apply(variables, tokens, positions, attend, caches)
     return result
-
-
-def _block_output(block: Block, turn: jax.Array | None, variables: Variables, x: jax.Array) -> Any:
-    return block.apply(variables, x, turn, None)[0]
 
 
 def _param(module: nn.Module, name: str, init: Callable[..., jax.Array], *shape: int) -> jax.Array:

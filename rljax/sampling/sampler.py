@@ -144,7 +144,7 @@ class Session:
         self._sampler, model = sampler, sampler.model
         model._require_room(decoding=True)
         hosts.meet()
-        self._variables = steps.for_decoding(model, variables)
+        self._variables = steps.for_slots(model, variables, sampler.slots)
         self._store = steps.empty_store(model, sampler.pages, sampler.page_size)
         self._teams = sharding.teams(model.mesh)
         self._shards = {

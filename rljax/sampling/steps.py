@@ -14,18 +14,24 @@ from typing import Any, NamedTuple
 import einops
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 from jax.sharding import NamedSharding
 
 from rljax import sharding
 from rljax.kernels.paged_attention import Pages, Span, attend_pages, page_shape
-from rljax.kernels.softmax import MASKED, Partial, cap, product
+from rljax.kernels.softmax import MASKED, Partial, cap, product, weights_first
 from rljax.kernels.tree_attention import Rule
-from rljax.models import Model, mixing
+from rljax.models import Model, costs, mixing
 from rljax.models.decoder import Variables, unembedding
 from rljax.sampling.draw import Drawn, draw
 from rljax.sharding import constrain
 
 Store = list[Pages]
+
+# With more, turning the results back costs what `weights_first` saves.
+_FEW_ROWS = 16
+# Weights in a model. Fewer stay in the processor's cache, and a copy of more takes over 2 GB.
+_WORTH_TRANSPOSING = range(10_000_000, 500_000_000)
 
 
 class Pieces(NamedTuple):
@@ -120,6 +126,23 @@ def for_decoding(model: Model, variables: Variables) -> Variables:
     return jax.tree.map(once, variables, decoding_layout(model, variables))
 
 
+def is_thin(model: Model, rows: int) -> bool:
+    """Whether so many tokens are faster by `weights_first`."""
+    plain = model.platform == "cpu" and model.mesh.size == 1 and model._item_bytes == 4
+    return plain and rows <= _FEW_ROWS and costs.weights(model.config) in _WORTH_TRANSPOSING
+
+
+def for_slots(model: Model, variables: Variables, slots: int) -> Variables:
+    """`for_decoding`, and for a few slots on a CPU with the layers' kernels transposed."""
+    variables = for_decoding(model, variables)
+    if model.mix is not None or not is_thin(model, slots):
+        return variables
+    flat = traverse_util.flatten_dict(variables["params"])
+    for path in [path for path in flat if path[-1] == "kernel"]:
+        flat[*path[:-1], "transposed"] = flat.pop(path).T
+    return {**variables, "params": traverse_util.unflatten_dict(flat)}
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def empty_store(model: Model, pages: int, page_size: int) -> Store:
     """A pool of `pages` pages per shard for each layer."""
@@ -187,8 +210,9 @@ def logits(model: Model, variables: Variables, hidden: jax.Array) -> jax.Array:
         each = mixing.member_logits(model, jnp.split(hidden, ends[:-1], -1), tables)
         return model.mix.combine(*each)
     weights = unembedding(variables)
-    found = constrain(product("bd,vd->bv", hidden, weights), "logits", model.mesh)
-    found = cap(found, model.config.logit_cap)
+    thin = is_thin(model, len(hidden))
+    found = weights_first(weights, hidden) if thin else product("bd,vd->bv", hidden, weights)
+    found = cap(constrain(found, "logits", model.mesh), model.config.logit_cap)
     return jnp.where(jnp.arange(len(weights)) < model.vocab_size, found, MASKED)
 
 

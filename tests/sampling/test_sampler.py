@@ -55,6 +55,16 @@ def test_logprobs_and_entropies_equal_a_plain_forward_pass(family):
     assert len({tuple(x.tokens) for x in samples}) == 15
 
 
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("gemma2", marks=pytest.mark.slow)])
+def test_transposed_kernels_give_the_same_logprobs(family, monkeypatch):
+    monkeypatch.setattr(steps, "_WORTH_TRANSPOSING", range(10**6))
+    sampler, variables = build(family)
+    session = sampler.start(variables)
+    assert "kernel" not in session._variables["params"]["layer_0"]["up"]
+    assert "kernel" in steps.for_slots(sampler.model, variables, 17)["params"]["layer_0"]["up"]
+    assert_true_to_the_model(family, prompts(), session.generate(prompts(), keys(15), 8))
+
+
 def test_bfloat16_stays_close_to_float32():
     sampler, variables = build("llama", dtype=jnp.bfloat16)
     samples = sampler.start(variables).generate(prompts(), keys(15), 8)

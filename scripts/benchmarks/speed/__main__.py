@@ -69,7 +69,7 @@ class Bench:
         if name != "dpo":
             found["tunix"] = {"micro_batch": max(rows // 8, 1)}
         if name == "short":
-            found["rljax lean"] = {"learner.remat": "always"}
+            found["rljax lean"] = {"learner.remat": "always", "learner.row_length": 256}
             found["trl lean"] = {"micro_batch": rows, "checkpointing": True}
         return {side: x for side, x in found.items() if side in FLAGS.sides}
 
