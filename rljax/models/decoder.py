@@ -183,7 +183,8 @@ class Decoder(nn.Module):
         updated = []
         for i, layer in enumerate(c.layers):
             name, inputs = f"layer_{i}", (x, turns[layer.rope], caches[i] if caches else None)
-            if self.is_initializing():
+            # Outside a trace, a new jitted function would be compiled at every call.
+            if self.is_initializing() or not isinstance(x, jax.core.Tracer):
                 x, cache = Block(*blocks[layer.window], name=name)(*inputs)
             else:
                 own = {kind: tree[name] for kind, tree in self.variables.items() if name in tree}
