@@ -88,7 +88,7 @@ class Learner:
             return optax.apply_updates(trained, updates), new_state
 
         if self.model.platform == "cpu":
-            # To select, its compiler copies the optimiser's state and holds that all the while.
+            # To select, its compiler would first copy all of the optimiser's state.
             kept = jax.lax.cond(finite & ~empty, stepped, lambda: (trained, state))
         else:
             kept = optax.tree.where(finite & ~empty, stepped(), (trained, state))
